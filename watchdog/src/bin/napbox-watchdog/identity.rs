@@ -1,0 +1,84 @@
+//! Who the watchdog is, and who its children become.
+//!
+//! A process may renice, limit and signal others of its uid, so the watchdog never shares one with the workload.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+
+use napbox_watchdog::control::{CONTROL, ControlFile, GATE, Settings, User, WATCHDOG_ID};
+use rustix::{
+    fs::Mode,
+    process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior, umask},
+    thread::{self, CapabilitySet, CapabilitySets},
+};
+
+use crate::{seccomp, sys, while_};
+
+/// Moves from root to the reserved uid, reads the settings, and gives up all that it no longer needs.
+pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
+    std::os::unix::fs::chown(GATE, Some(WATCHDOG_ID), Some(WATCHDOG_ID)).map_err(while_("take the gate"))?;
+    become_watchdog(Path::new(CONTROL))?;
+    let settings = Settings::load(Path::new(CONTROL)).map_err(while_("read the control folder"))?;
+    if settings.generation != generation {
+        return Err(io::Error::other("the control folder belongs to another container"));
+    }
+    for folder in &settings.scratch {
+        std::os::unix::fs::chown(folder, Some(settings.user.uid), Some(settings.user.gid))
+            .map_err(while_("hand a temporary folder to the workload"))?;
+    }
+    thread::set_no_new_privs(true)?;
+    if !settings.user.capable {
+        // The bounding set limits only what exec can grant, so emptying it here costs PID 1 nothing.
+        for capability in CapabilitySet::all().iter().filter(|it| it.bits().is_power_of_two()) {
+            let _ = thread::remove_capability_from_bounding_set(capability);
+        }
+        keep_only(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::KILL)?;
+        seccomp::install(settings.user.uid == 0).map_err(while_("install the seccomp filter"))?;
+    }
+    Ok(settings)
+}
+
+/// Takes the reserved uid, and joins the group of `folder`, through which it shares files with the host.
+pub fn become_watchdog(folder: &Path) -> io::Result<()> {
+    let held = thread::capabilities(None)?.permitted;
+    thread::set_keep_capabilities(true)?;
+    set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(while_("leave root"))?;
+    keep_only(held)?;
+    let group = fs::metadata(folder).map_err(while_("find the control folder"))?.gid();
+    thread::set_thread_groups(&[Gid::from_raw(group)])?;
+    umask(Mode::from_raw_mode(0o007));
+    own_proc_entries();
+    Ok(())
+}
+
+/// Turns a forked child into the workload's user for good.
+pub fn become_workload(user: User) -> io::Result<()> {
+    umask(Mode::from_raw_mode(0o022));
+    thread::set_thread_groups(&[])?;
+    set_ids(user.uid, user.gid)?;
+    if user.capable { Ok(()) } else { keep_only(CapabilitySet::empty()) }
+}
+
+/// Runs `work` with the workload's view of files, while staying out of its reach.
+pub fn as_owner<T>(user: User, work: impl FnOnce() -> T) -> T {
+    sys::set_filesystem_ids(user.uid, user.gid);
+    let result = work();
+    sys::set_filesystem_ids(WATCHDOG_ID, WATCHDOG_ID);
+    own_proc_entries();
+    result
+}
+
+pub fn keep_only(set: CapabilitySet) -> io::Result<()> {
+    let sets = CapabilitySets { effective: set, permitted: set, inheritable: CapabilitySet::empty() };
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+fn set_ids(uid: u32, gid: u32) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(thread::set_thread_res_uid(uid, uid, uid)?)
+}
+
+/// Any change of ids hands `/proc/self` to root, and a workload that is root could then set our OOM score.
+fn own_proc_entries() {
+    let _ = set_dumpable_behavior(DumpableBehavior::Dumpable);
+}

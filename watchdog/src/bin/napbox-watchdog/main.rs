@@ -1,0 +1,65 @@
+//! PID 1 for containers that stop themselves.
+//!
+//! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that could block
+//! or grow happens in a child that it forks: a [`keeper`] for each command, the [`tunnel`], the disk
+//! [`meter`], and the [`reset`] of a spare. Two further modes run as processes of their own: the
+//! [`relay`] and the [`proxy`].
+
+mod arguments;
+mod cgroup;
+mod channel;
+mod deadlines;
+mod identity;
+mod keeper;
+mod lookout;
+mod meter;
+mod processes;
+mod proxy;
+mod relay;
+mod reset;
+mod seccomp;
+mod supervisor;
+mod sys;
+mod tunnel;
+
+use std::io::{self, Write};
+
+use arguments::Mode;
+use supervisor::Supervisor;
+
+/// The status of the watchdog's own failures, as in `docker run`.
+const OWN_FAILURE: i32 = 125;
+
+fn main() {
+    let mode = arguments::parse(std::env::args_os().skip(1)).unwrap_or_else(|problem| {
+        log(&format!("{problem}; see --help"));
+        sys::exit(2)
+    });
+    let result = match mode {
+        Mode::Print(text) => writeln!(io::stdout(), "{text}").map(|()| 0),
+        Mode::Alone(settings, command) => Supervisor::alone(settings, &command).map(Supervisor::run),
+        Mode::Sandbox(generation) => Supervisor::sandbox(&generation).map(Supervisor::run),
+        Mode::Relay => relay::run().map(|()| 0),
+        Mode::Proxy => proxy::run().map(|()| 0),
+    };
+    sys::exit(result.unwrap_or_else(|error| {
+        log(&error.to_string());
+        OWN_FAILURE
+    }))
+}
+
+/// Writes a line to the container's log. A closed log is no reason to stop.
+fn log(line: &str) {
+    let _ = io::stderr().write_all(format!("napbox-watchdog: {line}\n").as_bytes());
+}
+
+/// Prefixes an error with what was being done.
+fn while_<E: Into<io::Error>>(doing: &'static str) -> impl FnOnce(E) -> io::Error {
+    move |error| io::Error::other(format!("cannot {doing}: {}", error.into()))
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,133 @@
+//! The system calls that no safe library offers. This is the only module with `unsafe`.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    ptr,
+};
+
+use rustix::process::Pid;
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// The child's pid in the parent, `None` in the child. Not for the proxy, which has threads.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: every mode that forks has one thread, so the child inherits no held lock and may run any code.
+    check(unsafe { libc::fork() }).map(Pid::from_raw)
+}
+
+/// Exits at once: nothing here is buffered, and exit handlers would only fault pages in.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: takes no pointer and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+fn mask_signals(all: bool) -> libc::sigset_t {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: the set is initialised by the first call before the second reads it, and all-zero is valid anyway.
+    unsafe {
+        let _ = if all { libc::sigfillset(set.as_mut_ptr()) } else { libc::sigemptyset(set.as_mut_ptr()) };
+        libc::sigprocmask(libc::SIG_SETMASK, set.as_ptr(), ptr::null_mut());
+        set.assume_init()
+    }
+}
+
+/// Undoes [`Signals::trap`], for a child about to execute a program.
+pub fn unblock_signals() {
+    mask_signals(false);
+}
+
+/// Clears any "ignore" inherited from the engine, which children would inherit in turn. SIGPIPE stays
+/// ignored; the standard library restores it when it executes a program.
+pub fn default_signal_dispositions() {
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: SIG_DFL installs no handler; signals that cannot be changed just return an error.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// Every signal, blocked and readable from a descriptor.
+pub struct Signals(OwnedFd);
+
+impl Signals {
+    pub fn trap() -> io::Result<Self> {
+        let set = mask_signals(true);
+        // SAFETY: the set outlives the call.
+        let fd =
+            check(unsafe { libc::signalfd(-1, &raw const set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC) })?;
+        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    pub fn next(&self) -> Option<i32> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut info).ok()?;
+        info.first_chunk().copied().map(i32::from_ne_bytes)
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sends any signal, real-time ones too. A `target` of -1 is every other process in the container.
+pub fn kill(target: i32, signal: i32) {
+    // SAFETY: takes no pointer. A target that has gone is not an error worth reporting.
+    unsafe { libc::kill(target, signal) };
+}
+
+/// Changes whose permissions apply to files, and who owns new ones, but not who may signal this process.
+pub fn set_filesystem_ids(uid: u32, gid: u32) {
+    // SAFETY: takes no pointer, and changes only this process's credentials.
+    unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+    }
+}
+
+/// Makes `fd` survive exec under the number `target`. Only for a child about to execute a program.
+pub fn inherit_as(fd: impl AsFd, target: i32) -> io::Result<()> {
+    // SAFETY: whatever had that number is replaced, but a keeper's child has far fewer descriptors than that.
+    check(unsafe { libc::dup2(fd.as_fd().as_raw_fd(), target) }).map(drop)
+}
+
+/// Asks for one SIGIO when a file in `folder` is next read. Unlike inotify, this has no per-user quota.
+pub fn notify_on_read(folder: impl AsFd) {
+    const DN_ACCESS: libc::c_int = 1;
+    // SAFETY: F_NOTIFY takes an integer, and the descriptor is open.
+    unsafe { libc::fcntl(folder.as_fd().as_raw_fd(), libc::F_NOTIFY, DN_ACCESS) };
+}
+
+pub fn install_seccomp_filter(program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let len = u16::try_from(program.len()).map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_mut_ptr() };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the kernel copies the program, which is valid for `len` instructions, during the call.
+    check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }).map(drop)
+}
+
+/// The kinds of System V IPC object.
+#[derive(Clone, Copy)]
+pub enum Ipc {
+    Memory,
+    Queue,
+    Semaphores,
+}
+
+pub fn remove_ipc(kind: Ipc, id: i32) -> io::Result<()> {
+    // SAFETY: IPC_RMID ignores the buffer, so null is allowed.
+    let result = unsafe {
+        match kind {
+            Ipc::Memory => libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()),
+            Ipc::Queue => libc::msgctl(id, libc::IPC_RMID, ptr::null_mut()),
+            Ipc::Semaphores => libc::semctl(id, 0, libc::IPC_RMID),
+        }
+    };
+    check(result).map(drop)
+}

@@ -1,0 +1,150 @@
+//! The control folder: the one place on the host that the watchdog can reach and the workload cannot.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{frame, protocol::StopReason};
+
+/// The uid and gid of the watchdog. Debian and systemd leave it unassigned, and it fits a rootless engine's range.
+pub const WATCHDOG_ID: u32 = 65123;
+/// A tmpfs in the container that only the watchdog's uid can enter.
+pub const GATE: &str = "/.napbox/gate";
+/// The control folder, as the watchdog sees it.
+pub const CONTROL: &str = "/.napbox/gate/control";
+/// The folder that holds the files mounted over `/etc/passwd` and its like.
+pub const ETC: &str = "/.napbox/etc";
+/// The loopback port that leads to a filtered network's proxy.
+pub const PROXY_PORT: u16 = 31280;
+
+/// What the watchdog reads at every start and on [`crate::protocol::Request::Reload`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// Names the container that these settings are for; no other may start on this folder.
+    pub generation: String,
+    /// The idle timeout.
+    pub idle: Option<Duration>,
+    /// The end of the lifetime, since the Unix epoch.
+    pub expires: Option<Duration>,
+    /// The time between TERM and KILL.
+    pub grace: Duration,
+    /// Whether the watchdog acts on the deadlines, or only reports them.
+    pub self_stop: bool,
+    /// Who commands run as.
+    pub user: User,
+    /// Variables on top of the image's.
+    pub env: Vec<(String, String)>,
+    /// Mount points of tmpfs that are to belong to the workload.
+    pub scratch: Vec<PathBuf>,
+    /// Whether [`PROXY_PORT`] is served.
+    pub filtered: bool,
+    /// The soft limit on disk use.
+    pub disk: Option<DiskLimit>,
+    /// Whether the sandbox is claimed for one run at a time.
+    pub spare: Option<Spare>,
+}
+
+/// The workload's identity inside the container.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    /// Its user id.
+    pub uid: u32,
+    /// Its group id.
+    pub gid: u32,
+    /// Whether it keeps the container's capabilities, as a system package manager must.
+    pub capable: bool,
+}
+
+/// What becomes of a spare when its claim ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Spare {
+    /// It is reset for the next claim.
+    Reusable,
+    /// It stops.
+    SingleUse,
+}
+
+/// What the disk meter counts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DiskLimit {
+    /// The limit.
+    pub bytes: u64,
+    /// Folders that count in full.
+    pub folders: Vec<PathBuf>,
+    /// A folder of the user's, which counts for its growth.
+    pub borrowed: Option<PathBuf>,
+}
+
+/// What the disk meter remembers across starts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskUse {
+    /// Bytes at the last measurement.
+    pub used: u64,
+    /// The size of the borrowed folder when it was first seen.
+    pub baseline: Option<u64>,
+}
+
+/// Where a sandbox is in its life, as its watchdog last wrote.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// It listens. If its container is not running, it crashed.
+    Running,
+    /// It is stopping or has stopped.
+    Stopped(StopReason),
+}
+
+/// A file of the control folder, and the type that it holds.
+pub trait ControlFile: Serialize + DeserializeOwned {
+    /// The file's name.
+    const NAME: &str;
+
+    /// Reads it from `folder`.
+    fn load(folder: &Path) -> io::Result<Self> {
+        frame::decode(&fs::read(folder.join(Self::NAME))?)
+    }
+
+    /// Replaces it in `folder`.
+    fn save(&self, folder: &Path) -> io::Result<()> {
+        replace(&folder.join(Self::NAME), &frame::encode(self))
+    }
+}
+
+impl ControlFile for Settings {
+    const NAME: &str = "settings";
+}
+
+impl ControlFile for Phase {
+    const NAME: &str = "phase";
+}
+
+impl ControlFile for DiskUse {
+    const NAME: &str = "disk";
+}
+
+/// The watchdog's socket, in the control folder and, for the relay, in the gate.
+pub const SOCKET: &str = "socket";
+/// The subfolder that is shared with a filtered network's proxy.
+pub const PROXY: &str = "proxy";
+/// In [`PROXY`]: the proxy exits when the one connection to this socket closes.
+pub const LIFELINE: &str = "lifeline";
+/// In [`PROXY`]: the hosts that were refused, one a line.
+pub const REFUSED: &str = "refused";
+
+/// Replaces a file in one step, readable by its owner and the folder's group. Each file has one writer at a time.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    use std::{io::Write, os::unix::fs::PermissionsExt};
+    let draft = path.with_extension("new");
+    let mut file = fs::File::create(&draft)?;
+    file.set_permissions(fs::Permissions::from_mode(0o640))?;
+    file.write_all(bytes)?;
+    fs::rename(draft, path)
+}
+
+/// The wall clock, since the Unix epoch.
+pub fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

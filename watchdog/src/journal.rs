@@ -1,0 +1,87 @@
+//! What is kept of commands that no client saw to their end: one file each, in the control folder.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{
+    control::replace,
+    frame::{self, Tag},
+    protocol::{CommandId, CommandInfo, Exit},
+};
+
+/// The journal's subfolder. Its name carries the format's version.
+pub const FOLDER: &str = "commands-1";
+/// How many ended commands are kept.
+pub const KEPT: usize = 64;
+
+/// One of a command's two outputs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// Standard output, and all that a terminal shows.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+impl From<Stream> for Tag {
+    fn from(stream: Stream) -> Self {
+        match stream {
+            Stream::Stdout => Self::Stdout,
+            Stream::Stderr => Self::Stderr,
+        }
+    }
+}
+
+/// A command's entry.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// The command.
+    pub info: CommandInfo,
+    /// How it ended. An entry with none, whose command is not running, was lost.
+    pub exit: Option<Exit>,
+    /// The offset of the first byte of `output`.
+    pub offset: u64,
+    /// Its last output.
+    pub output: Vec<(Stream, ByteBuf)>,
+}
+
+fn path(control: &Path, id: CommandId) -> PathBuf {
+    control.join(FOLDER).join(format!("{id:08x}"))
+}
+
+impl Entry {
+    /// Reads the entry of `id`.
+    pub fn load(control: &Path, id: CommandId) -> io::Result<Self> {
+        frame::decode(&fs::read(path(control, id))?)
+    }
+
+    /// Writes it.
+    pub fn save(&self, control: &Path) -> io::Result<()> {
+        replace(&path(control, self.info.id), &frame::encode(self))
+    }
+}
+
+/// The ids that have an entry, the most recently written first.
+pub fn ids(control: &Path) -> Vec<CommandId> {
+    let files = fs::read_dir(control.join(FOLDER)).into_iter().flatten().flatten();
+    let mut dated: Vec<_> = files
+        .filter_map(|file| {
+            let id = CommandId::from_str_radix(file.file_name().to_str()?, 16).ok()?;
+            Some((file.metadata().ok()?.modified().ok()?, id))
+        })
+        .collect();
+    dated.sort_unstable();
+    dated.into_iter().rev().map(|(_, id)| id).collect()
+}
+
+/// Removes all but the latest [`KEPT`] entries of commands that are not running.
+pub fn prune(control: &Path, running: impl Fn(CommandId) -> bool) {
+    for id in ids(control).into_iter().filter(|id| !running(*id)).skip(KEPT) {
+        let _ = fs::remove_file(path(control, id));
+    }
+}
