@@ -23,7 +23,6 @@ pub enum Mode {
     /// PID 1 of the napbox sandbox of this generation.
     Sandbox(String),
     Relay,
-    Proxy,
 }
 
 pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, String> {
@@ -48,7 +47,7 @@ pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, Stri
             }
             "sandbox" => return Ok(Mode::Sandbox(value()?)),
             "relay" => return Ok(Mode::Relay),
-            "proxy" => return Ok(Mode::Proxy),
+
             _ => return Err(format!("unknown argument {argument:?} (a command goes after --)")),
         }
     }

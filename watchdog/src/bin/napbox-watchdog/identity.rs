@@ -2,7 +2,11 @@
 //!
 //! A process may renice, limit and signal others of its uid, so the watchdog never shares one with the workload.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
+};
 
 use napbox_watchdog::control::{CONTROL, ControlFile, GATE, Settings, User, WATCHDOG_ID};
 use rustix::{
@@ -15,6 +19,8 @@ use crate::{seccomp, sys, while_};
 
 /// Moves from root to the reserved uid, reads the settings, and gives up all that it no longer needs.
 pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
+    // runc gives a tmpfs the mode of the folder that it covers, whatever was asked for.
+    fs::set_permissions(GATE, fs::Permissions::from_mode(0o700)).map_err(while_("close the gate"))?;
     std::os::unix::fs::chown(GATE, Some(WATCHDOG_ID), Some(WATCHDOG_ID)).map_err(while_("take the gate"))?;
     become_watchdog(Path::new(CONTROL))?;
     let settings = Settings::load(Path::new(CONTROL)).map_err(while_("read the control folder"))?;
@@ -38,7 +44,7 @@ pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
 }
 
 /// Takes the reserved uid, and joins the group of `folder`, through which it shares files with the host.
-pub fn become_watchdog(folder: &Path) -> io::Result<()> {
+fn become_watchdog(folder: &Path) -> io::Result<()> {
     let held = thread::capabilities(None)?.permitted;
     thread::set_keep_capabilities(true)?;
     set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(while_("leave root"))?;
@@ -67,7 +73,7 @@ pub fn as_owner<T>(user: User, work: impl FnOnce() -> T) -> T {
     result
 }
 
-pub fn keep_only(set: CapabilitySet) -> io::Result<()> {
+fn keep_only(set: CapabilitySet) -> io::Result<()> {
     let sets = CapabilitySets { effective: set, permitted: set, inheritable: CapabilitySet::empty() };
     Ok(thread::set_capabilities(None, sets)?)
 }

@@ -2,8 +2,7 @@
 //!
 //! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that could block
 //! or grow happens in a child that it forks: a [`keeper`] for each command, the [`tunnel`], the disk
-//! [`meter`], and the [`reset`] of a spare. Two further modes run as processes of their own: the
-//! [`relay`] and the [`proxy`].
+//! [`meter`], and the [`reset`] of a spare. The [`relay`] is the same binary, run by the engine's exec.
 
 mod arguments;
 mod cgroup;
@@ -14,7 +13,7 @@ mod keeper;
 mod lookout;
 mod meter;
 mod processes;
-mod proxy;
+
 mod relay;
 mod reset;
 mod seccomp;
@@ -40,7 +39,6 @@ fn main() {
         Mode::Alone(settings, command) => Supervisor::alone(settings, &command).map(Supervisor::run),
         Mode::Sandbox(generation) => Supervisor::sandbox(&generation).map(Supervisor::run),
         Mode::Relay => relay::run().map(|()| 0),
-        Mode::Proxy => proxy::run().map(|()| 0),
     };
     sys::exit(result.unwrap_or_else(|error| {
         log(&error.to_string());

@@ -14,9 +14,9 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// The child's pid in the parent, `None` in the child. Not for the proxy, which has threads.
+/// The child's pid in the parent, `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: every mode that forks has one thread, so the child inherits no held lock and may run any code.
+    // SAFETY: this program has one thread, so the child inherits no held lock and may run any code.
     check(unsafe { libc::fork() }).map(Pid::from_raw)
 }
 

@@ -123,7 +123,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn an_accepted_host_is_plain_text(target in r"(http://)?[a-b.@:/\\#%\x00\r\n\[\]0-1]{0,12}", tunnel: bool) {

@@ -1,5 +1,6 @@
 //! The HTTP and HTTPS proxy of a filtered network. It runs in a container of its own, outside the sandbox,
-//! and exits when the sandbox's watchdog does.
+//! and exits when the sandbox's watchdog does. It is a binary of its own because it has threads and a
+//! resolver, which PID 1 should not.
 
 mod request;
 
@@ -19,10 +20,9 @@ use napbox_watchdog::{
     poller::Poller,
     rules::{Host, Rules, Upstream, any_matches, is_public},
 };
-use rustix::thread::CapabilitySet;
+use rustix::{fs::Mode, process::umask};
 
 use self::request::Request;
-use crate::identity;
 
 /// Where the sandbox's `proxy` folder is mounted in this container.
 const FOLDER: &str = "/proxy";
@@ -30,10 +30,10 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const STACK: usize = 256 << 10;
 const MAX_REFUSED_LOG: u64 = 64 << 10;
 
-pub fn run() -> io::Result<()> {
+fn main() -> io::Result<()> {
     let folder = Path::new(FOLDER);
-    identity::become_watchdog(folder)?;
-    identity::keep_only(CapabilitySet::empty())?;
+    // The watchdog and the controller reach these files through the folder's group.
+    umask(Mode::from_raw_mode(0o007));
     let listener = UnixListener::bind(folder.join(SOCKET))?;
     let lifeline = UnixListener::bind(folder.join(LIFELINE))?;
     thread::spawn(move || {

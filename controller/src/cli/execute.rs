@@ -1,0 +1,164 @@
+//! The verbs that run a command or follow one.
+
+use std::{
+    ffi::OsString,
+    io::{self, IsTerminal},
+    os::unix::ffi::OsStringExt,
+    path::Path,
+};
+
+use serde_json::json;
+
+use super::{
+    arguments::{ExecArguments, Manner, RunArguments, Target},
+    backend::{Backend, Events},
+    console::Console,
+    stream::{Interrupt, Session},
+    terminal,
+};
+use crate::{Code, Command, Error, Event, Language, Pair, Place, Result, Run, Size};
+
+const SHELL: &str = "if command -v bash >/dev/null; then exec bash; else exec sh; fi";
+
+impl Manner {
+    fn apply(&self, mut command: Command, interrupt: &Interrupt) -> Result<Command> {
+        for secret in &self.secret {
+            let inherited = || Some((secret.as_str(), std::env::var(secret).ok()?));
+            let given = secret.split_once('=').map(|(name, value)| (name, value.to_owned()));
+            let (name, value) = given.or_else(inherited).ok_or_else(|| {
+                Error::invalid("a --secret names a variable that is not set")
+                    .fix("export it, or write --secret NAME=VALUE")
+            })?;
+            command = command.secret(name, value);
+        }
+        (command.timeout, command.max_output) = (self.timeout, self.max_output);
+        Ok(command.cwd(self.cwd.clone().unwrap_or_default()).cancel_on(interrupt.token()).piped_stdin())
+    }
+}
+
+fn command_of(mut words: Vec<OsString>) -> Command {
+    if words.len() == 1 { Command::shell(words.remove(0)) } else { Command::new(words) }
+}
+
+pub async fn exec(arguments: ExecArguments, backend: &impl Backend, console: Console) -> Result<i32> {
+    let ExecArguments { name, env, tty, detach, manner, command: words } = arguments;
+    let opens_shell = words.is_empty();
+    if opens_shell && !tty && !io::stdin().is_terminal() {
+        return Err(Error::invalid("no command was given, and there is no terminal to open a shell on")
+            .fix(format!("write `napbox exec {name} COMMAND`")));
+    }
+    let mut command = if opens_shell {
+        Command { label: "shell".into(), ..Command::shell(SHELL) }
+    } else {
+        command_of(words)
+    };
+    if tty || opens_shell {
+        command = command.terminal(terminal::size()).env("TERM", terminal::kind());
+    }
+    let interrupt = Interrupt::watch()?;
+    let command = manner.apply(
+        env.into_iter().fold(command, |command, Pair(name, value)| command.env(name, value)),
+        &interrupt,
+    )?;
+    if detach {
+        let id = interrupt.or(backend.detach(&name, command)).await?;
+        console.result(&json!({ "id": id }), || id);
+        return Ok(0);
+    }
+    let process = interrupt.or(backend.spawn(&name, command)).await?;
+    Session { console, interrupt: Some(&interrupt), cap: manner.max_output, interactive: true }
+        .carry(process)
+        .await
+}
+
+pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Console) -> Result<i32> {
+    let RunArguments { eval, language, inputs, outputs, fresh, persistent, name, manner, words, options } =
+        arguments;
+    let mut run = match code_of(eval, &words)? {
+        Some(code) => Run::code(language.into_iter().fold(code, Code::language)),
+        None => Run::command(command_of(words)),
+    };
+    for input in &inputs {
+        let (source, path) =
+            input.rsplit_once(':').filter(|_| !Path::new(input).exists()).unwrap_or((input, "./"));
+        run = run.copy_in(source, path);
+    }
+    for output in &outputs {
+        let (path, destination) = output.split_once(':').unwrap_or((output, "./"));
+        run = run.copy_out(path, destination);
+    }
+    let unnamed = if persistent {
+        Place::Persistent
+    } else if fresh {
+        Place::Fresh
+    } else {
+        Place::Pooled
+    };
+    let interrupt = Interrupt::watch()?;
+    let mut run = run.options(options).place(name.map_or(unnamed, Place::Named));
+    run.command = manner.apply(run.command, &interrupt)?;
+    let running = interrupt.or(backend.start(run)).await?;
+    Session { console, interrupt: Some(&interrupt), cap: manner.max_output, interactive: true }
+        .carry(running)
+        .await
+}
+
+/// The code that the arguments name, unless they are a command.
+fn code_of(eval: Option<OsString>, words: &[OsString]) -> Result<Option<Code>> {
+    let from_stdin = || Code::read(io::stdin()).map_err(|error| Error::io("read the code", &error));
+    let after_dashes = std::env::args_os().rev().nth(words.len()).is_some_and(|word| word == "--");
+    // `napbox run "python3 x.py"` ends like a script's name too.
+    let is_script = |path: &Path| {
+        Language::of_file(path).is_some() && (path.exists() || !path.to_string_lossy().contains(' '))
+    };
+    Ok(Some(match (eval, words) {
+        (Some(code), _) if code == "-" => from_stdin()?.args(words),
+        (Some(code), _) => Code::new(code.into_vec()).args(words),
+        (None, [first, rest @ ..]) if first == "-" => from_stdin()?.args(rest),
+        (None, [first, rest @ ..]) if !after_dashes && is_script(first.as_ref()) => {
+            Code::from_file(first)?.args(rest)
+        }
+        _ => return Ok(None),
+    }))
+}
+
+pub async fn logs(
+    target: &Target,
+    offset: u64,
+    follow: bool,
+    backend: &impl Backend,
+    console: Console,
+) -> Result<()> {
+    let mut process = backend.logs(&target.name, target.id, offset, follow).await?;
+    let (mut encoder, session) = (
+        crate::api::Encoder::at(offset),
+        Session { console, interrupt: None, cap: None, interactive: false },
+    );
+    while let Some(event) = process.next().await? {
+        if console.json {
+            encoder.encode(event).iter().for_each(|event| console.result(event, String::new));
+        } else if session.show(&event).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub async fn attach(target: &Target, backend: &impl Backend, console: Console) -> Result<i32> {
+    let process = backend.logs(&target.name, target.id, 0, true).await?;
+    Session { console, interrupt: None, cap: Some(Size::mib(1)), interactive: process.has_terminal() }
+        .carry(process)
+        .await
+}
+
+pub async fn wait(target: &Target, backend: &impl Backend, console: Console) -> Result<i32> {
+    let mut process = backend.logs(&target.name, target.id, u64::MAX, true).await?;
+    while let Some(event) = process.next().await? {
+        if let Event::Exit(exit) = event {
+            console.result(&exit, String::new);
+            exit.explanation().into_iter().for_each(super::console::warn);
+            return Ok(exit.exit_code);
+        }
+    }
+    Err(Error::new(crate::ErrorKind::Lost, "the command's end was not reported"))
+}

@@ -1,0 +1,130 @@
+//! Results as text for people.
+
+use std::time::{Duration, SystemTime};
+
+use anstyle::Style;
+
+use super::console::{BAD, DOUBTFUL, GOOD, plain};
+use crate::{
+    CommandSummary, Info, Size, State,
+    host::{Report, Verdict},
+};
+
+/// Aligned columns. Each row's style applies to its second cell, which is its state.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = (Style, [String; N])>,
+) -> String {
+    let header = (Style::new(), header.map(String::from));
+    let rows: Vec<_> =
+        [header].into_iter().chain(rows).map(|(style, cells)| (style, cells.map(|it| plain(&it)))).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |(style, row): &(Style, [String; N])| {
+        let cell = |(column, (text, width)): (usize, (&String, usize))| match column {
+            1 => format!("{style}{text:width$}{style:#}"),
+            _ => format!("{text:width$}"),
+        };
+        row.iter().zip(widths).enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// The two largest units: `4m58s`, `2h5m`.
+fn brief(duration: Duration) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
+    whole.split(' ').take(2).collect()
+}
+
+fn since(timestamp: Option<&str>) -> String {
+    timestamp
+        .and_then(|text| humantime::parse_rfc3339(text).ok())
+        .map_or("-".into(), |time| brief(time.elapsed().unwrap_or_default()))
+}
+
+fn until(timestamp: Option<&str>) -> String {
+    let left = |time: SystemTime| brief(time.duration_since(SystemTime::now()).unwrap_or_default());
+    timestamp.and_then(|text| humantime::parse_rfc3339(text).ok()).map_or("-".into(), left)
+}
+
+pub fn sandboxes(all: &[Info]) -> String {
+    let size = |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| Size::bytes(bytes).rounded());
+    let row = |info: &Info| {
+        let detail = match (&info.problem, info.stop_reason, &info.running[..]) {
+            (Some(problem), ..) => problem.clone(),
+            (_, Some(reason), _) => format!("reason: {reason}"),
+            (_, _, []) => "-".into(),
+            (_, _, [only]) => only.clone(),
+            (_, _, [first, more @ ..]) => format!("{first} (and {} more)", more.len()),
+        };
+        let cells = [
+            info.name.clone(),
+            info.state.to_string(),
+            info.spec.source.to_string(),
+            since(info.created_at.as_deref()),
+            size(info.memory_used),
+            size(info.disk_used),
+            until(info.idle_deadline.as_deref()),
+            until(info.lifetime_deadline.as_deref()),
+            until(info.hard_deadline.as_deref()),
+            detail,
+        ];
+        (if info.state == State::Running { GOOD } else { DOUBTFUL }, cells)
+    };
+    table(
+        ["NAME", "STATE", "RUNTIME", "AGE", "MEMORY", "DISK", "IDLE", "LIFETIME", "HARD", "DETAIL"],
+        all.iter().map(row),
+    )
+}
+
+/// Every field that has a value, one a line.
+pub fn fields(value: &serde_json::Value, indent: &str) -> String {
+    use serde_json::Value::{Array, Null, Object, String as Text};
+    let word = |value: &serde_json::Value| {
+        plain(&if let Text(text) = value { text.clone() } else { value.to_string() })
+    };
+    let line = |(key, value): (&String, &serde_json::Value)| match value {
+        Null => None,
+        Array(items) if items.is_empty() => None,
+        Object(inner) if inner.is_empty() => None,
+        Array(items) => {
+            Some(format!("{indent}{key}: {}", items.iter().map(word).collect::<Vec<_>>().join(", ")))
+        }
+        Object(_) => Some(format!("{indent}{key}:\n{}", fields(value, &format!("{indent}  ")))),
+        _ => Some(format!("{indent}{}: {}", plain(key), word(value))),
+    };
+    value.as_object().into_iter().flatten().filter_map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn commands(all: &[CommandSummary]) -> String {
+    let row = |it: &CommandSummary| {
+        let status = it.exit.as_ref().map_or("-".into(), |exit| exit.exit_code.to_string());
+        (
+            Style::new(),
+            [
+                it.id.to_string(),
+                it.state.to_string(),
+                status,
+                since(Some(&it.started_at)),
+                it.command.clone(),
+            ],
+        )
+    };
+    table(["ID", "STATE", "STATUS", "AGE", "COMMAND"], all.iter().map(row))
+}
+
+pub fn report(report: &Report) -> String {
+    let rows = report.checks.iter().flat_map(|check| {
+        let style = match check.verdict {
+            Verdict::Ok => GOOD,
+            Verdict::Warning => DOUBTFUL,
+            Verdict::Failure => BAD,
+        };
+        let fix =
+            check.fix.iter().map(move |fix| (style, [String::new(), String::new(), format!("fix: {fix}")]));
+        [(style, [check.name.into(), check.verdict.to_string(), check.detail.clone()])].into_iter().chain(fix)
+    });
+    let verdict = if report.ready { "This host is ready." } else { "This host is not ready." };
+    format!("{}\n\n{verdict}", table(["CHECK", "RESULT", "DETAIL"], rows))
+}

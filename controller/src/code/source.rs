@@ -1,0 +1,223 @@
+//! Source code, and the command line that runs it.
+
+use std::{
+    ffi::OsString,
+    fs,
+    io::{self, Read},
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    error::{Doing, Error, ErrorKind, Result},
+    fleet::HOOKS,
+    sandbox::{Entry, Workspace},
+    spec::{Language, Size},
+};
+
+const MAX_CODE: Size = Size::mib(32);
+/// Linux allows 128 KiB for one argument. Longer code goes in a file.
+const MAX_INLINE: usize = 100 << 10;
+
+/// Source code to run.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Code {
+    source: Vec<u8>,
+    name: Option<PathBuf>,
+    pub(super) language: Option<Language>,
+    arguments: Vec<OsString>,
+}
+
+impl Code {
+    /// Inline code, in the runtime's first language: Python, unless another runtime is named.
+    pub fn new(source: impl Into<Vec<u8>>) -> Self {
+        Self { source: source.into(), ..Self::default() }
+    }
+
+    /// Inline code from a stream.
+    pub fn read(source: impl Read) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        source.take(MAX_CODE.as_bytes() + 1).read_to_end(&mut bytes).map(|_| Self::new(bytes))
+    }
+
+    /// A script of the host's, in the language of its extension.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(fs::File::open(path).and_then(Self::read).doing("read", path)?.named(path))
+    }
+
+    /// Has it run as a file of this name, which errors then show.
+    pub fn named(self, name: impl AsRef<Path>) -> Self {
+        Self { name: name.as_ref().file_name().map(PathBuf::from), ..self }
+    }
+
+    /// Sets its language, whatever its name or the runtime suggest.
+    pub fn language(self, language: Language) -> Self {
+        Self { language: Some(language), ..self }
+    }
+
+    /// Adds arguments for it.
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    pub(super) fn language_by_name(&self) -> Option<Language> {
+        Language::of_file(self.name.as_deref()?)
+    }
+
+    /// Settles the language, and undoes what editors and templates do to code. Line numbers stay as they are.
+    pub(super) fn clean(&mut self, language: Language) -> Result<()> {
+        if self.source.len() > MAX_CODE.as_usize() {
+            return Err(Error::new(ErrorKind::TooLarge, format!("the code is over {MAX_CODE}"))
+                .fix("pass data with --in"));
+        }
+        if [b"\xff\xfe", b"\xfe\xff"].iter().any(|mark| self.source.starts_with(*mark)) {
+            return Err(Error::invalid("the code is saved as UTF-16").fix("save it as UTF-8"));
+        }
+        let text = self.source.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.source);
+        let lines = || text.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+        // Valid Python starts at the margin, so this changes no program that would have run.
+        let first = lines().find(|line| line.trim_ascii().first().is_some_and(|first| *first != b'#'));
+        let indent = first
+            .filter(|_| language == Language::Python)
+            .map_or(&[][..], |line| &line[..line.len() - line.trim_ascii_start().len()]);
+        self.source =
+            lines().map(|line| line.strip_prefix(indent).unwrap_or(line)).collect::<Vec<_>>().join(&b'\n');
+        self.language = Some(language);
+        Ok(())
+    }
+
+    pub(super) fn source(&self) -> &[u8] {
+        &self.source
+    }
+
+    /// The names to try for its file: its own, then one that nothing else has. None if it runs inline.
+    pub(super) fn file_names(&self, language: Language) -> Vec<PathBuf> {
+        let usual = match language {
+            Language::Python => "py",
+            Language::Node => "js",
+            Language::Bun | Language::Deno => "ts",
+            Language::Bash => "sh",
+        };
+        let unique = |name: &Path| PathBuf::from(format!(".{:08x}.{}", fastrand::u32(..), name.display()));
+        match &self.name {
+            None if self.source.len() <= MAX_INLINE && !self.source.contains(&0) => Vec::new(),
+            None => vec![unique(&Path::new("inline").with_extension(usual))],
+            Some(name) => {
+                // Interpreters go by the extension, and only in lower case.
+                let name = name.with_extension(name.extension().unwrap_or_default().to_ascii_lowercase());
+                vec![name.clone(), unique(&name)]
+            }
+        }
+    }
+
+    /// The command line, for the code in `file` or else inline. With `report`, it loads the hook that reports its variables.
+    pub(super) fn argv(&self, language: Language, file: Option<&Path>, report: bool) -> Vec<OsString> {
+        let hook = |flag: &str, name: &str, wanted: bool| wanted.then(|| format!("{flag}={HOOKS}/{name}"));
+        let mentions_require = || self.source.windows(7).any(|word| word == b"require");
+        let (program, hooks, inline): (&[&str], _, &[&str]) = match (language, file) {
+            (Language::Python, _) => (&["python3"], [None, None], &["-c"]),
+            (Language::Bash, _) => (&["bash"], [None, None], &["-c", "--"]),
+            (Language::Node, _) => {
+                let hooks = [
+                    hook("--require", "require.cjs", mentions_require()),
+                    hook("--require", "report-env.cjs", report),
+                ];
+                (&["node"], hooks, &["-e"])
+            }
+            (Language::Bun, _) => {
+                (&["bun", "--no-install"], [hook("--preload", "report-env.cjs", report), None], &["-e"])
+            }
+            (Language::Deno, None) => (
+                &["deno", "eval", "--node-modules-dir=manual"],
+                [hook("--preload", "report-env.cjs", report), None],
+                &[],
+            ),
+            (Language::Deno, Some(_)) => (
+                &["deno", "run", "-A", "--node-modules-dir=manual"],
+                [hook("--preload", "report-env.cjs", report), None],
+                &[],
+            ),
+        };
+        let mut argv: Vec<OsString> = program
+            .iter()
+            .map(OsString::from)
+            .chain(hooks.into_iter().flatten().map(OsString::from))
+            .collect();
+        if let Some(file) = file {
+            argv.push(file.into());
+        } else {
+            // Code that starts with a dash would be read as an option.
+            let space = (self.source.starts_with(b"-")
+                && !matches!(language, Language::Python | Language::Bash))
+            .then_some(b' ');
+            argv.extend(inline.iter().map(OsString::from));
+            argv.push(OsString::from_vec(space.into_iter().chain(self.source.iter().copied()).collect()));
+            let before_arguments = match language {
+                Language::Python => None,
+                Language::Bash => Some("bash"),
+                _ => Some("--").filter(|_| !self.arguments.is_empty()),
+            };
+            argv.extend(before_arguments.map(OsString::from));
+        }
+        argv.into_iter().chain(self.arguments.iter().cloned()).collect()
+    }
+
+    /// What listings call it.
+    pub(super) fn label(&self, language: Language) -> String {
+        let inline = || String::from_utf8_lossy(self.source.trim_ascii_start()).into_owned();
+        format!("{language} {}", self.name.as_ref().map_or_else(inline, |name| name.display().to_string()))
+    }
+}
+
+/// A script in a workspace that outlives the run. It lies there so that it can import the files beside it.
+pub(super) struct ScriptFile {
+    workspace: Workspace,
+    pub name: PathBuf,
+    written: Option<Entry>,
+}
+
+impl ScriptFile {
+    /// Takes the first of `names` that no file has.
+    pub fn write(workspace: Workspace, names: &[PathBuf], source: &[u8]) -> Result<Self> {
+        let mut result = Err(io::ErrorKind::NotFound.into());
+        for name in names {
+            result = result.or_else(|_| workspace.write_new(name, source).map(|()| name.clone()));
+        }
+        let name = result.doing("write the script in", workspace.path())?;
+        Ok(Self { written: workspace.stat(&name).ok(), workspace, name })
+    }
+}
+
+impl Drop for ScriptFile {
+    /// A file that the code has written under the same name is the user's, and stays.
+    fn drop(&mut self) {
+        if self.workspace.stat(&self.name).ok() == self.written {
+            let _ = self.workspace.remove(&self.name);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn saving_or_indenting_python_changes_nothing(
+            rest in vec(" {0,4}[a-z#]{0,3}", 0..5), indent in "[ \t]{0,4}", crlf: bool, mark: bool,
+        ) {
+            let lines = [vec![String::new(), "x".into()], rest].concat();
+            let typed: Vec<_> = lines.iter().map(|line| format!("{indent}{line}")).collect();
+            let mut code = Code::new(format!("{}{}", if mark { "\u{feff}" } else { "" }, typed.join(if crlf { "\r\n" } else { "\n" })));
+            code.clean(Language::Python).unwrap();
+            prop_assert_eq!(String::from_utf8(code.source).unwrap(), lines.join("\n"));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The sandbox of one run, from claiming it to giving it up.
+
+use std::{path::Path, time::Duration};
+
+use napbox_watchdog::protocol::REPORT_FD;
+
+use super::{Fetched, Place, Run, Running, session, source::ScriptFile, transfer};
+use crate::{
+    error::{Error, ErrorKind, Result, blocking},
+    fleet::{Fleet, HOOKS, Lease, Mode, Outcome, Sandbox},
+    sandbox::{Command, Process},
+    spec::{Language, Pair, Runtime, Source, WORKSPACE},
+};
+
+const CODE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A run whose sandbox is ready and holds its input files. Other commands may run there before it starts.
+pub struct Stage {
+    fleet: Fleet,
+    venue: Venue,
+    run: Run,
+}
+
+enum Venue {
+    OneOff(Lease),
+    Session(Sandbox),
+}
+
+/// The language that was given, else the file's, else the runtime's first.
+fn language_of(run: &Run, existing: Option<&Source>) -> Option<Language> {
+    let (code, asked) = (run.code.as_ref()?, run.options.runtime);
+    let is_javascript = |language| matches!(language, Language::Node | Language::Bun | Language::Deno);
+    let runtime = asked.or(existing.and_then(Source::runtime));
+    let by_runtime = runtime.map(|runtime| runtime.languages()[0]);
+    // A file's extension yields only to another engine for the same language.
+    let by_name = code
+        .language_by_name()
+        .map(|named| by_runtime.filter(|it| is_javascript(*it) && is_javascript(named)).unwrap_or(named));
+    Some(code.language.or(by_name).or(by_runtime).unwrap_or(Language::Python))
+}
+
+fn lacks(holder: &str, runtime: Runtime, wanted: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{holder} has the runtime {runtime}, which cannot run {wanted}"))
+}
+
+impl Fleet {
+    /// Readies a run's sandbox and input files, and does not start it yet.
+    pub async fn stage(&self, mut run: Run) -> Result<Stage> {
+        let named = match &run.place {
+            Place::Named(name) => self.existing(name).await?,
+            _ => None,
+        };
+        let language = language_of(&run, named.as_ref());
+        if let (Some(code), Some(language)) = (&mut run.code, language) {
+            code.clean(language)?;
+            run.options.install =
+                run.options.install.drain(..).map(|it| it.or_from(language.manager())).collect();
+        }
+        if named.is_none() && run.options.image.is_none() {
+            let runtime =
+                *run.options.runtime.get_or_insert(language.map_or(Runtime::NodePython, Language::runtime));
+            if let Some(language) = language.filter(|language| !runtime.languages().contains(language)) {
+                return Err(
+                    lacks("this run", runtime, language).fix(format!("use --runtime {}", language.runtime()))
+                );
+            }
+        }
+        transfer::check_outputs(&run.outputs)?;
+        let inputs = std::mem::take(&mut run.inputs);
+        let bundle =
+            if inputs.is_empty() { None } else { Some(blocking(move || transfer::gather(inputs)).await?) };
+        let venue = match run.place.clone() {
+            Place::Pooled => Venue::OneOff(self.lease(&run.options, false).await?),
+            Place::Fresh => Venue::OneOff(self.lease(&run.options, true).await?),
+            Place::Named(name) => Venue::Session(self.session(&name, &run, language).await?),
+            Place::Persistent => {
+                let Some(Source::Runtime(runtime)) = run.options.source() else {
+                    return Err(Error::invalid("--persistent is for runtimes")
+                        .fix("with --image, give the session a --name"));
+                };
+                Venue::Session(self.session(&format!("session-{runtime}"), &run, language).await?)
+            }
+        };
+        let stage = Stage { fleet: self.clone(), venue, run };
+        if let Some(bundle) = bundle {
+            transfer::deliver(&stage, &bundle).await?;
+        }
+        Ok(stage)
+    }
+
+    async fn existing(&self, name: &str) -> Result<Option<Source>> {
+        match self.sandbox(name).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+            sandbox => Ok(Some(sandbox?.spec().source)),
+        }
+    }
+
+    /// A session keeps its image: a run may only ask for what that has.
+    async fn session(&self, name: &str, run: &Run, language: Option<Language>) -> Result<Sandbox> {
+        let mut options = run.options.clone();
+        if let Some(source) = self.existing(name).await? {
+            let way_out = |error: Error| {
+                error.fix(format!("use another session, or change it with `napbox update {name}`"))
+            };
+            let asked = options.source().filter(|asked| *asked != source);
+            let sole = asked.as_ref().and_then(Source::runtime).and_then(Runtime::sole_language);
+            if let (Some(asked), None) = (&asked, sole) {
+                return Err(way_out(Error::invalid(format!(
+                    "the session {name} is made from {source}, not {asked}"
+                ))));
+            }
+            for wanted in sole.into_iter().chain(language) {
+                if let Some(runtime) =
+                    source.runtime().filter(|runtime| !runtime.languages().contains(&wanted))
+                {
+                    return Err(way_out(lacks(&format!("the session {name}"), runtime, wanted)));
+                }
+            }
+            (options.runtime, options.image) = (None, None);
+        }
+        let created = self.converge(name, &options, Mode::Amend, false).await?;
+        if created.outcome == Outcome::Rebuilt {
+            self.warn_of_rebuild(name, &created.reasons);
+        }
+        Ok(created.sandbox)
+    }
+}
+
+impl Stage {
+    /// Starts another command in the run's sandbox.
+    pub async fn spawn(&self, mut command: Command) -> Result<Process> {
+        match &self.venue {
+            Venue::Session(sandbox) => sandbox.spawn(command).await,
+            Venue::OneOff(lease) => {
+                command
+                    .launch
+                    .env
+                    .splice(..0, self.run.options.env.iter().cloned().map(|Pair(name, value)| (name, value)));
+                lease.spawn(&command).await
+            }
+        }
+    }
+
+    /// Starts the run itself.
+    pub async fn start(self) -> Result<Running> {
+        let (mut command, mut script) = (self.run.command.clone(), None);
+        if let Some((code, language)) = self.run.code.as_ref().and_then(|code| Some((code, code.language?))) {
+            let names = code.file_names(language);
+            let workspace = match &self.venue {
+                _ if names.is_empty() => None,
+                Venue::Session(sandbox) => Some(sandbox.workspace()?),
+                Venue::OneOff(lease) => lease.host_workspace()?,
+            };
+            script =
+                workspace.map(|workspace| ScriptFile::write(workspace, &names, code.source())).transpose()?;
+            let name = script.as_ref().map(|script| &script.name).or(names.first());
+            if let (None, Some(name)) = (&script, name) {
+                transfer::deliver(&self, &transfer::single(name, code.source())?).await?;
+            }
+            if let Venue::Session(sandbox) = &self.venue {
+                command.launch.report = true;
+                command = command.env("NAPBOX_REPORT", format!("/dev/fd/{REPORT_FD}"));
+                command = match language {
+                    Language::Python => {
+                        command.env("PYTHONPATH", format!("{}:{HOOKS}", sandbox.variable("PYTHONPATH")))
+                    }
+                    Language::Bash => command.env("BASH_ENV", format!("{HOOKS}/report-env.sh")),
+                    _ => command,
+                };
+            }
+            let file = name.map(|name| Path::new(WORKSPACE).join(name));
+            let argv = code.argv(language, file.as_deref(), command.launch.report);
+            command = Command { label: code.label(language), ..command.argv(argv) };
+            command.timeout.get_or_insert(CODE_TIMEOUT.into());
+        }
+        Ok(Running { process: self.spawn(command).await?, _script: script, stage: self })
+    }
+
+    pub(super) async fn finish(self, report: &[u8]) -> Result<Fetched> {
+        let fetched = transfer::fetch(&self, &self.run.outputs).await;
+        match self.venue {
+            Venue::OneOff(lease) => lease.release().await?,
+            Venue::Session(sandbox) => {
+                if let Some(changes) = session::changes(report, &self.run.command.launch.secrets) {
+                    self.fleet.converge(sandbox.name(), &changes, Mode::Amend, false).await?;
+                }
+            }
+        }
+        fetched
+    }
+}

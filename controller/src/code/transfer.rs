@@ -1,0 +1,190 @@
+//! A run's input and output files. A one-off workspace is in memory, so they travel through the watchdog.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use napbox_watchdog::{
+    bundle::{Bundle, Item},
+    frame,
+    protocol::Program,
+};
+use serde::Serialize;
+
+use super::Stage;
+use crate::{
+    error::{Doing, Error, ErrorKind, Result, blocking},
+    sandbox::{Command, copied_name, names_a_folder, open_folder, relative, split},
+    spec::Size,
+};
+
+/// For all inputs together, and again for all outputs. It fits the workspace of a run with the default memory.
+const MAX_TRANSFER: Size = Size::mib(100);
+const MAX_OUTPUTS: usize = 1000;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Inbound {
+    Bytes(Vec<u8>),
+    Host(PathBuf),
+}
+
+/// What came back from a run.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Fetched {
+    /// The contents of the fetched files, by path. In JSON they are base64.
+    #[serde(serialize_with = "in_base64")]
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// The outputs that could not be had, each with the reason.
+    pub missing: BTreeMap<String, String>,
+}
+
+fn in_base64<S: serde::Serializer>(
+    files: &BTreeMap<String, Vec<u8>>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(files.iter().map(|(path, bytes)| (path, BASE64_STANDARD.encode(bytes))))
+}
+
+pub(super) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
+    let (mut bundle, limit) = (Bundle::default(), MAX_TRANSFER.as_bytes());
+    for (path, inbound) in inputs {
+        let added = match inbound {
+            Inbound::Bytes(bytes) => {
+                bundle.push(relative(&path)?, Item::File(0o644, bytes.into()), limit).doing("pass in", &path)
+            }
+            Inbound::Host(source) => {
+                let real = source.canonicalize().doing("read", &source)?;
+                if !real.is_file() && !real.is_dir() {
+                    return Err(Error::invalid(format!(
+                        "{} is neither a file nor a folder",
+                        source.display()
+                    )));
+                }
+                let into_folder =
+                    names_a_folder(&path) || (real.is_file() && relative(&path)? == Path::new("."));
+                let path = relative(&if into_folder { path.join(copied_name(&source)) } else { path })?;
+                bundle.add(&open_folder(split(&real).0)?, split(&real).1, path, limit).doing("read", &source)
+            }
+        };
+        added.map_err(|error| match error.kind {
+            ErrorKind::TooLarge => {
+                error.fix(format!("inputs may total {MAX_TRANSFER}; for more, use --mount or `napbox cp`"))
+            }
+            _ => error,
+        })?;
+    }
+    Ok(bundle)
+}
+
+pub(super) fn single(name: &Path, contents: &[u8]) -> Result<Bundle> {
+    gather(vec![(name.into(), Inbound::Bytes(contents.into()))])
+}
+
+fn builtin(program: Program, label: &str) -> Command {
+    let mut command = Command { label: label.into(), ..Command::default() };
+    command.launch.program = program;
+    // The run's own processes could stop it.
+    command.timeout(std::time::Duration::from_secs(120))
+}
+
+pub(super) async fn deliver(stage: &Stage, bundle: &Bundle) -> Result<()> {
+    let output = stage
+        .spawn(builtin(Program::Unpack, "copying files in").stdin(frame::encode(bundle)))
+        .await?
+        .collect()
+        .await?;
+    if output.exit.success() {
+        return Ok(());
+    }
+    let cause = output.exit.explanation().map_or(output.stderr_text(), Into::into);
+    let error = Error::invalid(format!("cannot put the files in the workspace: {cause}"));
+    let is_full = cause.contains("No space");
+    Err(if is_full {
+        error.fix("a one-off workspace holds a quarter of --memory; raise that")
+    } else {
+        error
+    })
+}
+
+/// Refuses bad paths before anything runs.
+pub(super) fn check_outputs(outputs: &[(PathBuf, Option<PathBuf>)]) -> Result<()> {
+    if outputs.len() > MAX_OUTPUTS {
+        return Err(Error::new(ErrorKind::TooLarge, format!("over {MAX_OUTPUTS} outputs are named"))
+            .fix("name their folder"));
+    }
+    outputs.iter().try_for_each(|(path, _)| relative(path).map(drop))
+}
+
+/// One output that fails costs no other.
+pub(super) async fn fetch(stage: &Stage, outputs: &[(PathBuf, Option<PathBuf>)]) -> Result<Fetched> {
+    let (mut fetched, mut room) = (Fetched::default(), MAX_TRANSFER.as_bytes());
+    for (asked, destination) in outputs {
+        let (asked, destination, path) = (asked.clone(), destination.clone(), relative(asked)?);
+        let name = asked.display().to_string();
+        let got = async {
+            let items = pack(stage, &path, &mut room).await?;
+            blocking(move || receive(&asked, items, destination)).await
+        };
+        match got.await {
+            Ok(files) => fetched.files.extend(files),
+            Err(error) => drop(fetched.missing.insert(name, error.to_string())),
+        }
+    }
+    Ok(fetched)
+}
+
+/// The items at and below `path`, relative to it.
+async fn pack(stage: &Stage, path: &Path, room: &mut u64) -> Result<Vec<(PathBuf, Item)>> {
+    let pack = builtin(Program::Pack(vec![path.display().to_string()], *room), "copying files out");
+    let output =
+        stage.spawn(pack.max_output(Size::bytes(2 * MAX_TRANSFER.as_bytes()))).await?.collect().await?;
+    let bundle: Option<Bundle> = frame::decode(&output.stdout).ok().filter(|_| output.exit.success());
+    let Some(Bundle { items, .. }) = bundle else {
+        let cause = output.exit.explanation().map_or(output.stderr_text(), Into::into);
+        let too_large = cause
+            .contains("too large")
+            .then(|| format!("outputs may total {MAX_TRANSFER}; for more, use --name and `napbox cp`"));
+        return Err(Error::invalid(too_large.unwrap_or(cause.into())));
+    };
+    *room = room.saturating_sub(output.stdout.len() as u64);
+    Ok(items
+        .into_iter()
+        .filter_map(|(name, item)| Some((name.strip_prefix(path).ok()?.to_owned(), item)))
+        .collect())
+}
+
+/// Writes the items to `destination`, or with none returns the files among them. Their names come from the
+/// sandbox, so they are placed beneath a handle.
+fn receive(
+    asked: &Path,
+    items: Vec<(PathBuf, Item)>,
+    destination: Option<PathBuf>,
+) -> Result<Vec<(String, Vec<u8>)>> {
+    let Some((_, first)) = items.first() else {
+        return Err(Error::new(ErrorKind::NotFound, "the run left no such file"));
+    };
+    let Some(mut destination) = destination else {
+        let name = |below: PathBuf| if below == Path::new("") { asked.to_owned() } else { asked.join(below) };
+        let files = items.into_iter().filter_map(|(below, item)| match item {
+            Item::File(_, bytes) => Some((name(below).display().to_string(), bytes.into_vec())),
+            _ => None,
+        });
+        return Ok(files.collect());
+    };
+    let is_folder = matches!(first, Item::Folder);
+    if names_a_folder(&destination) || (!is_folder && destination.is_dir()) {
+        destination.push(copied_name(&relative(asked)?));
+    }
+    let root = if is_folder { &destination } else { split(&destination).0 };
+    fs::create_dir_all(root).doing("make", root)?;
+    let root = open_folder(root)?;
+    let placed = match is_folder {
+        true => items[1..].iter().try_for_each(|(below, item)| item.place(&root, below)),
+        false => first.place(&root, split(&destination).1),
+    };
+    placed.doing("write", &destination).map(|()| Vec::new())
+}

@@ -1,0 +1,161 @@
+//! The engine's calls on images.
+
+use std::{collections::HashMap, io};
+
+use bollard::{
+    auth::DockerCredentials,
+    models::{ContainerConfig, CreateImageInfo},
+    query_parameters::{
+        CommitContainerOptions, CreateImageOptions, InspectImageOptions, RemoveImageOptions, TagImageOptions,
+    },
+};
+use bytes::Bytes;
+use docker_credential::DockerCredential;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+
+use super::Engine;
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Debug, Clone)]
+pub(crate) struct ImageDetails {
+    pub id: String,
+    pub env: Vec<String>,
+    pub labels: HashMap<String, String>,
+}
+
+/// What to make of a container's files.
+pub(crate) struct Commit {
+    pub reference: String,
+    pub env: Vec<String>,
+    pub labels: HashMap<String, String>,
+}
+
+/// A reference's repository, and its tag or digest. Without one, a pull would fetch every tag.
+fn split(reference: &str) -> (&str, &str) {
+    let tagged = || reference.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+    reference.split_once('@').or_else(tagged).unwrap_or((reference, "latest"))
+}
+
+/// The user's Docker or Podman credentials for the registry of `repository`.
+fn credentials(repository: &str, default_registry: &str) -> Option<DockerCredentials> {
+    let first = repository.split_once('/').map(|(first, _)| first);
+    let server =
+        first.filter(|host| host.contains(['.', ':']) || *host == "localhost").unwrap_or(default_registry);
+    let found = docker_credential::get_credential(server)
+        .or_else(|_| docker_credential::get_podman_credential(server));
+    let (username, password, identitytoken) = match found.ok()? {
+        DockerCredential::UsernamePassword(username, password) => (Some(username), Some(password), None),
+        DockerCredential::IdentityToken(token) => (None, None, Some(token)),
+    };
+    Some(DockerCredentials {
+        username,
+        password,
+        identitytoken,
+        serveraddress: Some(server.into()),
+        ..Default::default()
+    })
+}
+
+impl Engine {
+    pub async fn image(&self, reference: &str) -> Result<Option<ImageDetails>> {
+        let inspected = self.docker().await?.inspect_image(reference, None::<InspectImageOptions>).await;
+        Ok(self.optional(&format!("inspect the image {reference}"), inspected)?.map(|image| {
+            let config = image.config.unwrap_or_default();
+            let (env, labels) = (config.env.unwrap_or_default(), config.labels.unwrap_or_default());
+            ImageDetails { id: image.id.unwrap_or_default(), env, labels }
+        }))
+    }
+
+    /// `progress` gets the latest status, with bytes done and in all over the layers seen so far.
+    pub async fn pull(&self, reference: &str, progress: impl Fn(&str, Option<(u64, u64)>)) -> Result<()> {
+        let (repository, tag) = split(reference);
+        let options = CreateImageOptions {
+            from_image: Some(repository.into()),
+            tag: Some(tag.into()),
+            ..Default::default()
+        };
+        let credentials = credentials(repository, &self.traits().await?.default_registry);
+        let mut updates = self.docker().await?.create_image(Some(options), None, credentials);
+        let mut layers = HashMap::new();
+        while let Some(update) = updates.next().await {
+            let CreateImageInfo { id, status, progress_detail, .. } = update.map_err(|error| {
+                let error = self.failed(&format!("pull {reference}"), error);
+                if error.kind == ErrorKind::Engine {
+                    Error { kind: ErrorKind::ImageUnavailable, ..error }
+                } else {
+                    error
+                }
+            })?;
+            let status = status.unwrap_or_default();
+            if let Some((done, total)) = progress_detail.and_then(|it| it.current.zip(it.total))
+                && status == "Downloading"
+            {
+                layers.insert(id, (done.unsigned_abs(), total.unsigned_abs()));
+            }
+            progress(
+                &status,
+                layers.values().copied().reduce(|sum, layer| (sum.0 + layer.0, sum.1 + layer.1)),
+            );
+        }
+        Ok(())
+    }
+
+    /// Makes an image of a root filesystem's tar archive.
+    pub async fn import(
+        &self,
+        reference: &str,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        // Podman 4 ignores a tag that is given apart.
+        let options = CreateImageOptions {
+            from_src: Some("-".into()),
+            repo: Some(reference.into()),
+            ..Default::default()
+        };
+        let updates =
+            self.docker().await?.create_image(Some(options), Some(bollard::body_try_stream(archive)), None);
+        updates
+            .try_for_each(async |_| Ok(()))
+            .await
+            .map_err(|error| self.failed(&format!("import {reference}"), error))
+    }
+
+    /// Never pauses the container: that would freeze its deadlines for ever if this process died.
+    pub async fn commit(&self, container: &str, commit: Commit) -> Result<()> {
+        let (repo, tag) = split(&commit.reference);
+        // Docker reads the body and Podman the changes.
+        let mut changes = vec!["ENTRYPOINT []".to_owned(), r#"CMD ["sh"]"#.to_owned()];
+        changes.extend(commit.env.iter().map(|variable| format!("ENV {variable}")));
+        changes.extend(commit.labels.iter().map(|(key, value)| format!("LABEL {key}={value}")));
+        let options = CommitContainerOptions {
+            container: Some(container.into()),
+            repo: Some(repo.into()),
+            tag: Some(tag.into()),
+            pause: false,
+            changes: self.traits().await?.podman.then(|| changes.join("\n")),
+            ..Default::default()
+        };
+        let config = ContainerConfig {
+            entrypoint: Some(Vec::new()),
+            cmd: Some(vec!["sh".into()]),
+            env: Some(commit.env),
+            labels: Some(commit.labels),
+            ..Default::default()
+        };
+        let committed = self.docker().await?.commit_container(options, config).await;
+        committed.map(drop).map_err(|error| self.failed(&format!("commit {}", commit.reference), error))
+    }
+
+    pub async fn tag(&self, image: &str, reference: &str) -> Result<()> {
+        let (repo, tag) = split(reference);
+        let options = TagImageOptions { repo: Some(repo.into()), tag: Some(tag.into()) };
+        let tagged = self.docker().await?.tag_image(image, Some(options)).await;
+        tagged.map_err(|error| self.failed(&format!("tag {reference}"), error))
+    }
+
+    /// Fails while a container uses the image.
+    pub async fn remove_image(&self, reference: &str) -> Result<()> {
+        let removed = self.docker().await?.remove_image(reference, None::<RemoveImageOptions>, None).await;
+        self.optional(&format!("remove the image {reference}"), removed).map(drop)
+    }
+}

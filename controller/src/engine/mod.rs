@@ -1,0 +1,236 @@
+//! Docker and Podman, through their shared API. Only this module sees bollard's types.
+
+mod containers;
+mod images;
+
+use std::{
+    fs,
+    os::unix::{fs::MetadataExt, net::UnixStream},
+    path::{Path, PathBuf},
+};
+
+use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker, errors::Error as ApiError};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+pub(crate) use self::{
+    containers::{Bind, Blueprint, Limits, Listed, NetworkMode, RunState},
+    images::{Commit, ImageDetails},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    settings::variable,
+};
+
+/// Docker 20.10 and Podman 4.
+pub(crate) const OLDEST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
+/// Committing a large image is one silent call.
+const TIMEOUT_SECONDS: u64 = 900;
+
+/// A connection that is made when it is first needed: a command in a running sandbox never needs it.
+pub(crate) struct Engine {
+    chosen: Option<String>,
+    /// Where [`Traits`] are kept between processes, as asking for them costs more than starting a container.
+    cache: PathBuf,
+    docker: OnceCell<Docker>,
+    traits: OnceCell<Traits>,
+}
+
+/// What differs between engines and hosts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Traits {
+    pub podman: bool,
+    pub version: String,
+    pub api: String,
+    pub rootless: bool,
+    pub remaps_users: bool,
+    pub cgroup_v2: bool,
+    /// The limits that it would accept and ignore.
+    pub unenforced: Vec<String>,
+    pub seccomp: bool,
+    pub apparmor: bool,
+    pub selinux: bool,
+    pub cpus: i64,
+    pub runtimes: Vec<String>,
+    pub storage: Option<PathBuf>,
+    pub default_registry: String,
+}
+
+impl Engine {
+    pub fn new(chosen: Option<String>, cache: PathBuf) -> Self {
+        Self { chosen, cache, docker: OnceCell::new(), traits: OnceCell::new() }
+    }
+
+    /// The one that was chosen, else `DOCKER_HOST` or the Docker context, else the first usual socket that answers.
+    pub fn address(&self) -> String {
+        let configured = self.chosen.clone().or_else(|| bollard::context::resolve_host("").ok());
+        let address = configured.filter(|address| !address.is_empty()).unwrap_or_else(|| {
+            let user = variable("XDG_RUNTIME_DIR")
+                .unwrap_or(format!("/run/user/{}", rustix::process::getuid().as_raw()));
+            let usual = [
+                "/var/run/docker.sock".to_owned(),
+                format!("{user}/docker.sock"),
+                format!("{user}/podman/podman.sock"),
+                "/run/podman/podman.sock".to_owned(),
+            ];
+            usual.iter().find(|socket| UnixStream::connect(socket).is_ok()).unwrap_or(&usual[0]).clone()
+        });
+        if address.contains("://") { address } else { format!("unix://{address}") }
+    }
+
+    pub fn socket(&self) -> Option<PathBuf> {
+        self.address().strip_prefix("unix://").map(PathBuf::from)
+    }
+
+    async fn docker(&self) -> Result<&Docker> {
+        self.docker.get_or_try_init(|| self.connect()).await
+    }
+
+    /// Agrees on the API version by a ping: `/version` makes Docker run several programs.
+    async fn connect(&self) -> Result<Docker> {
+        if let (None, Err(error)) = (&self.chosen, bollard::context::resolve_host("")) {
+            return Err(
+                Error::new(ErrorKind::EngineUnavailable, error.to_string()).fix("see `docker context ls`")
+            );
+        }
+        let address = self.address();
+        if !["unix://", "tcp://", "http://"].iter().any(|scheme| address.starts_with(scheme)) {
+            return Err(elsewhere(&format!("napbox cannot use the engine at {address}")));
+        }
+        let probe = Docker::connect_with_host(&address).map_err(|error| self.unreachable(&error))?;
+        let offered = probe.ping_info().await.map_err(|error| self.unreachable(&error))?.api_version;
+        let version = offered.as_deref().and_then(|text| {
+            let (major, minor) = text.split_once('.')?;
+            Some(ClientVersion { major_version: major.parse().ok()?, minor_version: minor.parse().ok()? })
+        });
+        let Some(version) = version.filter(|version| *version >= OLDEST_API) else {
+            let message =
+                format!("the engine at {address} speaks API {}", offered.as_deref().unwrap_or("unknown"));
+            return Err(
+                Error::new(ErrorKind::EngineUnavailable, message).fix("upgrade to Docker 20.10 or Podman 4")
+            );
+        };
+        let version = if version > *API_DEFAULT_VERSION { API_DEFAULT_VERSION } else { &version };
+        tracing::debug!("engine at {address}, API {version}");
+        let connect = if address.starts_with("unix://") {
+            Docker::connect_with_unix
+        } else {
+            Docker::connect_with_http
+        };
+        connect(&address, TIMEOUT_SECONDS, version).map_err(|error| self.unreachable(&error))
+    }
+
+    fn unreachable(&self, error: &ApiError) -> Error {
+        let address = self.address();
+        let cause = self.socket().and_then(|socket| UnixStream::connect(socket).err());
+        let (message, fix) = match cause {
+            Some(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied => (
+                format!("no permission to use the container engine at {address}"),
+                "join its group (sudo usermod -aG docker $USER) and log in again, or use a rootless engine",
+            ),
+            cause => (
+                format!(
+                    "no container engine answers at {address}: {}",
+                    cause.map_or(error.to_string(), |it| it.to_string())
+                ),
+                "start Docker or Podman, run `napbox setup`, or name another with --engine",
+            ),
+        };
+        Error::new(ErrorKind::EngineUnavailable, message).fix(fix)
+    }
+
+    fn failed(&self, doing: &str, error: ApiError) -> Error {
+        match error {
+            ApiError::DockerResponseServerError { message, .. }
+            | ApiError::DockerStreamError { error: message } => Error::new(
+                ErrorKind::Engine,
+                format!("cannot {doing}: {}", message.trim().replace('\n', " ")),
+            ),
+            ApiError::HyperLegacyError { .. }
+            | ApiError::HyperResponseError { .. }
+            | ApiError::IOError { .. } => self.unreachable(&error),
+            other => Error::new(ErrorKind::Engine, format!("cannot {doing}: {other}")),
+        }
+    }
+
+    /// `None` where the engine answers "no such thing".
+    fn optional<T>(&self, doing: &str, result: Result<T, ApiError>) -> Result<Option<T>> {
+        match result {
+            Err(error) if status(&error) == Some(404) => Ok(None),
+            result => result.map(Some).map_err(|error| self.failed(doing, error)),
+        }
+    }
+
+    pub async fn traits(&self) -> Result<&Traits> {
+        let cached = async || {
+            // A restarted engine makes a new socket, and may have new settings.
+            let metadata = self.socket().and_then(|socket| fs::metadata(socket).ok());
+            let key = metadata
+                .map(|it| format!("{} {} {}.{}", self.address(), it.ino(), it.ctime(), it.ctime_nsec()));
+            let stored = fs::read(&self.cache)
+                .ok()
+                .and_then(|json| serde_json::from_slice::<(String, Traits)>(&json).ok());
+            if let Some((_, traits)) = stored.filter(|(stored, _)| Some(stored) == key.as_ref()) {
+                return Ok(traits);
+            }
+            let traits = self.probe().await?;
+            let _ = serde_json::to_vec(&(key, &traits)).map(|json| fs::write(&self.cache, json));
+            Ok(traits)
+        };
+        self.traits.get_or_try_init(cached).await
+    }
+
+    /// Asks the engine, past any cache.
+    pub async fn probe(&self) -> Result<Traits> {
+        let docker = self.docker().await?;
+        let (version, info) = tokio::try_join!(docker.version(), docker.info())
+            .map_err(|error| self.failed("query the engine", error))?;
+        let podman = version.components.iter().flatten().any(|component| component.name.contains("Podman"));
+        let has = |name: &str| {
+            info.security_options.iter().flatten().any(|it| it.contains(&format!("name={name}")))
+        };
+        // Podman 4 does not list "rootless", but then the socket is its user's.
+        let is_users = |socket: &Path| fs::metadata(socket).is_ok_and(|metadata| metadata.uid() != 0);
+        let rootless = has("rootless") || (podman && self.socket().is_some_and(|socket| is_users(&socket)));
+        let cgroup_v2 = info.cgroup_version.is_some_and(|version| version.to_string() == "2");
+        let supported =
+            [("memory", info.memory_limit), ("cpu", info.cpu_cfs_quota), ("pids", info.pids_limit)];
+        // On cgroup v2 Podman reports the v1 controllers, and fails by itself when one is not delegated.
+        let unenforced = supported.into_iter().filter(|(_, supported)| match (rootless, cgroup_v2) {
+            (true, false) => true,
+            (_, true) if podman => false,
+            _ => *supported == Some(false),
+        });
+        Ok(Traits {
+            podman,
+            version: version.version.unwrap_or_default(),
+            api: version.api_version.unwrap_or_default(),
+            rootless,
+            remaps_users: has("userns"),
+            cgroup_v2,
+            unenforced: unenforced.map(|(limit, _)| limit.to_owned()).collect(),
+            seccomp: has("seccomp"),
+            apparmor: has("apparmor"),
+            selinux: has("selinux"),
+            cpus: info.ncpu.unwrap_or(1),
+            runtimes: info.runtimes.iter().flat_map(|runtimes| runtimes.keys().cloned()).collect(),
+            default_registry: info.index_server_address.clone().unwrap_or_default(),
+            storage: info.docker_root_dir.as_ref().map(PathBuf::from),
+        })
+    }
+}
+
+fn status(error: &ApiError) -> Option<u16> {
+    if let ApiError::DockerResponseServerError { status_code, .. } = error {
+        Some(*status_code)
+    } else {
+        None
+    }
+}
+
+/// The error for an engine that does not share this process's files.
+pub(crate) fn elsewhere(symptom: &str) -> Error {
+    Error::new(ErrorKind::Engine, format!("{symptom}: the engine does not see this machine's files")).fix(
+        "run napbox on the engine's own host; in a container, mount NAPBOX_HOME at the path that it has on the host",
+    )
+}

@@ -1,0 +1,113 @@
+//! The one error type: a kind for programs, a message for people, and the way out where one is known.
+
+use std::{fmt::Display, io};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of any napbox call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure of napbox's own. A command that ran and failed is a result, not an error.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}{}", fix.as_ref().map_or(String::new(), |fix| format!("; {fix}")))]
+pub struct Error {
+    /// What kind of failure it is.
+    #[serde(rename = "code")]
+    pub kind: ErrorKind,
+    /// What went wrong.
+    pub message: String,
+    /// What to do about it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is malformed, or cannot be honoured.
+    InvalidInput,
+    /// No sandbox, command or file has that name.
+    NotFound,
+    /// The change would cut off running work.
+    Busy,
+    /// No container engine answers.
+    EngineUnavailable,
+    /// The engine refused or failed.
+    Engine,
+    /// An image could not be pulled or built.
+    ImageUnavailable,
+    /// A package manager failed.
+    InstallFailed,
+    /// This host would accept a limit and not enforce it.
+    LimitsUnavailable,
+    /// The program does not exist in the sandbox. It never ran.
+    CommandNotFound,
+    /// The program exists and cannot be executed. It never ran.
+    CommandNotRunnable,
+    /// The command never ran, for another reason.
+    NotStarted,
+    /// The sandbox vanished under a command that may have started.
+    Lost,
+    /// The sandbox's watchdog does not answer, or makes no sense.
+    Unresponsive,
+    /// A path leads out of the workspace.
+    OutsideWorkspace,
+    /// An input or output is past its size limit.
+    TooLarge,
+    /// `max_sandboxes` or `min_free_disk` forbids another sandbox.
+    HostFull,
+    /// A file on the host could not be read or written.
+    Io,
+}
+
+impl Error {
+    /// An error with no known way out.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), fix: None }
+    }
+
+    /// An error of the kind [`ErrorKind::InvalidInput`].
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// An I/O error, as "cannot `doing`: the cause".
+    pub fn io(doing: impl Display, error: &io::Error) -> Self {
+        let kind = match error.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::FileTooLarge => ErrorKind::TooLarge,
+            io::ErrorKind::IsADirectory
+            | io::ErrorKind::NotADirectory
+            | io::ErrorKind::InvalidFilename
+            | io::ErrorKind::AlreadyExists
+            | io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("cannot {doing}: {error}"))
+    }
+
+    /// Adds the way out.
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Names what was being done to which file.
+    fn doing(self, verb: &str, path: &std::path::Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, verb: &str, path: &std::path::Path) -> Result<T> {
+        self.map_err(|error| Error::io(format_args!("{verb} {}", path.display()), &error.into()))
+    }
+}
+
+/// Runs file work that may take long off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
+}

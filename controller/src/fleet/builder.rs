@@ -1,0 +1,179 @@
+//! Running package managers. Each runs in a sandbox of its own, which holds none of the user's files, reaches
+//! only public addresses and the manager's mirrors, and ends with its caller.
+//!
+//! The host's certificates are mounted and its logins belong to one command, so neither enters an image.
+
+use std::{collections::VecDeque, path::PathBuf, time::Duration};
+
+use napbox_watchdog::{
+    control::{ControlFile, PROXY},
+    rules::{Host, Rules},
+};
+
+use super::{
+    Fleet, Lease, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
+    cell::{Cell, Role},
+    host_network::{Indexes, urls_in},
+    images::{INSTALL_SYSTEM, Image, MODULES_LABEL},
+    owner::Owner,
+};
+use crate::{
+    engine::Commit,
+    error::{Doing, Error, ErrorKind, Result},
+    notice::Task,
+    sandbox::{Command, Event},
+    spec::{Cpus, Manager, Network, Size, Source, Spec, WORKSPACE},
+};
+
+const LIST_MIRRORS: &str = include_str!("../../images/list-mirrors.sh");
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// How much of a package manager's output an error shows.
+const LAST_LINES: usize = 20;
+
+/// What to add to an image.
+pub(super) struct Layer<'a> {
+    pub title: String,
+    /// A script that may call the functions of `images/install-system.sh`.
+    pub script: &'a str,
+    pub arguments: Vec<&'a str>,
+    /// Cached pip and npm installs, for the script to copy from.
+    pub installs: Vec<PathBuf>,
+    pub env: Vec<String>,
+    /// The npm packages that the script keeps. `None` leaves an image that is not ours unmarked.
+    pub modules: Option<Vec<String>>,
+}
+
+/// A sandbox that is ready to run a package manager.
+pub(super) struct Workshop {
+    pub cell: Cell,
+    pub lease: Lease,
+    indexes: Indexes,
+    task: Task,
+}
+
+impl Fleet {
+    pub(super) async fn workshop(
+        &self,
+        manager: Manager,
+        image: Image,
+        installs: Vec<PathBuf>,
+        title: String,
+    ) -> Result<Workshop> {
+        let task = self.notices.begin(title);
+        let cpus = u16::try_from(self.engine().traits().await?.cpus.clamp(1, 4)).unwrap_or(1);
+        let spec = Spec {
+            source: Source::Image(image.id.clone()),
+            memory: Size::gib(4),
+            cpus: Cpus::whole(cpus),
+            pids: 1024,
+            grace: Duration::ZERO.into(),
+            network: Network::Filtered,
+            allow: "*".parse().into_iter().collect(),
+            ..Spec::new(Duration::from_secs(60).into(), (2 * TIMEOUT).into())
+        };
+        let user = self.admit(&spec).await?;
+        let (role, owner) =
+            if manager == Manager::System { (Role::Builder, Owner::ROOT) } else { (Role::Installer, user) };
+        let (cell, lease) =
+            self.launch(self.reserve(role, manager.as_str())?, spec, (image, owner), installs).await?;
+        let workshop = Workshop { cell, lease, indexes: Indexes::of_host(manager), task };
+
+        // The managers are asked before any package's code has run, so no package can add a mirror.
+        let ask = Command::new(["sh", "-c", LIST_MIRRORS, "sh", manager.as_str()]).cwd("/");
+        let answer = workshop.lease.spawn(&workshop.with_indexes(ask)).await?.collect().await?;
+        let mirrors = urls_in(&answer.stdout_text())
+            .into_iter()
+            .filter_map(|url| Some((Host::with_port(url.host_str()?)?.0, url.port_or_known_default()?)));
+        let (rules, folder) = (
+            Rules { mirrors: mirrors.collect(), ..self.rules(&workshop.cell)? },
+            workshop.cell.control().join(PROXY),
+        );
+        rules.save(&folder).doing("write to", &folder).map(|()| workshop)
+    }
+
+    /// Builds `reference` from `parent`. It is tagged only if the script succeeds.
+    pub(super) async fn build(&self, parent: Image, layer: Layer<'_>, reference: &str) -> Result<()> {
+        let modules = layer.modules.map(|added| [parent.modules.clone(), added].concat());
+        let workshop = self
+            .workshop(Manager::System, Image { modules: Vec::new(), ..parent }, layer.installs, layer.title)
+            .await?;
+        let built = async {
+            let script = format!("{INSTALL_SYSTEM}\n{}", layer.script);
+            workshop
+                .run(Command::new(["sh", "-c", &script, "sh"].into_iter().chain(layer.arguments)).cwd("/"))
+                .await?;
+            // An image cannot drop a label of its container's, only blank it.
+            let blanked =
+                [SCOPE_LABEL, NAME_LABEL, ROLE_LABEL, SPEC_LABEL].map(|label| (label.into(), "none".into()));
+            let marked = modules.map(|modules| (MODULES_LABEL.into(), format!(",{}", modules.join(","))));
+            let labels = blanked.into_iter().chain(marked).collect();
+            workshop.task.progress("saving the image", None);
+            self.engine()
+                .commit(
+                    workshop.lease.container(),
+                    Commit { reference: reference.into(), env: layer.env, labels },
+                )
+                .await
+        };
+        let built = built.await;
+        built.and(workshop.lease.release().await)
+    }
+}
+
+impl Workshop {
+    fn with_indexes(&self, command: Command) -> Command {
+        self.indexes.variables.iter().fold(command, |mut command, (name, value)| {
+            command
+                .launch
+                .secrets
+                .extend(urls_in(value).iter().filter_map(|url| url.password().map(String::from)));
+            command.env(name, value)
+        })
+    }
+
+    /// Runs a command that downloads, and so may log in to the host's indexes.
+    pub async fn fetch(&self, command: Command) -> Result<()> {
+        let logins = self.indexes.secrets.iter();
+        self.run(logins.fold(self.with_indexes(command.cwd(WORKSPACE)), |command, (name, value)| {
+            command.secret(name, value)
+        }))
+        .await
+    }
+
+    /// Runs a command, showing its output as progress. If it fails, the error holds its last lines.
+    pub async fn run(&self, command: Command) -> Result<()> {
+        let failed = |message: String| {
+            Error::new(ErrorKind::InstallFailed, format!("{} failed{message}", self.task.title()))
+        };
+        let mut process = self
+            .lease
+            .spawn(&command.timeout(TIMEOUT))
+            .await
+            .map_err(|error| failed(format!(": {error}")))?;
+        process.epilogue = None;
+        let (mut lines, mut exit) = (VecDeque::new(), None);
+        while let Some(event) = process.next().await? {
+            match event {
+                Event::Stdout(bytes) | Event::Stderr(bytes) => {
+                    for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.trim().is_empty())
+                    {
+                        self.task.progress(line, None);
+                        lines.push_back(line.chars().take(500).collect::<String>());
+                    }
+                    lines.drain(..lines.len().saturating_sub(LAST_LINES));
+                }
+                Event::Exit(end) => exit = Some(end),
+                Event::Gap(_) => {}
+            }
+        }
+        let Some(exit) = exit.filter(|exit| !exit.success()) else { return Ok(()) };
+        let limit = if exit.oom_killed {
+            ", out of memory"
+        } else if exit.timed_out {
+            ", after 30 minutes"
+        } else {
+            ""
+        };
+        Err(failed(format!(" (exit code {}{limit}):\n{}", exit.exit_code, Vec::from(lines).join("\n"))))
+    }
+}

@@ -1,0 +1,280 @@
+//! `create` and `update`: acting on the reuse decision.
+
+use napbox_watchdog::{
+    control::{ControlFile, wall_clock},
+    protocol::{Request, VERSION},
+};
+
+use super::{
+    Fleet, Sandbox,
+    cell::Cell,
+    home::SANDBOXES,
+    images::Image,
+    kit,
+    record::{Record, unknown},
+};
+use crate::{
+    engine::RunState,
+    error::{Doing, Error, Result, blocking},
+    spec::{
+        Options, Spec, keywords,
+        reuse::{self, Existing, Fit, Plan, Step},
+    },
+};
+
+keywords! {
+    /// What it took to get the sandbox that was asked for.
+    Outcome {
+        /// There was none.
+        Created = "created",
+        /// It was running, and served as it was.
+        Reused = "reused",
+        /// It had stopped, and was started again.
+        Restarted = "restarted",
+        /// It was changed while it ran; its processes survived.
+        Adjusted = "adjusted",
+        /// It has a new container. Only workspace and home were kept.
+        Rebuilt = "rebuilt",
+    }
+}
+
+/// A running sandbox, and how it came to be.
+#[non_exhaustive]
+pub struct Created {
+    /// The sandbox.
+    pub sandbox: Sandbox,
+    /// What it took.
+    pub outcome: Outcome,
+    /// Why, in plain words.
+    pub reasons: Vec<String>,
+}
+
+/// What a request means for what it leaves out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Its default.
+    Declare,
+    /// No change, and what it names is set exactly.
+    Update,
+    /// No change, and what it names is met or exceeded. A missing sandbox is created.
+    Amend,
+}
+
+type Change = (Cell, Outcome, Vec<String>);
+
+impl Fleet {
+    /// Returns a running sandbox that meets or exceeds `options`, reusing the one of that name if it can.
+    /// An option that is left out means its default.
+    ///
+    /// Fails with [`crate::ErrorKind::Busy`] if that takes a rebuild while something runs; [`Sandbox::stop`] it first
+    /// or use [`Self::create_forcibly`].
+    pub async fn create(&self, name: &str, options: &Options) -> Result<Created> {
+        self.converge(name, options, Mode::Declare, false).await
+    }
+
+    /// As [`Self::create`], but a rebuild stops whatever runs.
+    pub async fn create_forcibly(&self, name: &str, options: &Options) -> Result<Created> {
+        self.converge(name, options, Mode::Declare, true).await
+    }
+
+    /// Sets exactly the options that are given, and leaves the rest. With `force`, a rebuild stops whatever runs.
+    pub async fn update(&self, name: &str, options: &Options, force: bool) -> Result<Created> {
+        self.converge(name, options, Mode::Update, force).await
+    }
+
+    /// Deletes any sandbox of that name, workspace and all, and creates it afresh.
+    pub async fn replace(&self, name: &str, options: &Options, force: bool) -> Result<Created> {
+        self.home().sandbox(name)?;
+        let spec = self.anchored(options)?.over(self.default_spec())?;
+        let _lock = self.home().lock(SANDBOXES, name).await?;
+        // Nothing is deleted for a request that cannot be met.
+        self.admit(&spec).await?;
+        let image = self.base_image(&spec.source).await?;
+        self.provisions(&spec, image.clone()).await?;
+        if let Some(old) = self.record(name).await?.and_then(|record| self.cell(name, &record)) {
+            self.halt_for_rebuild(&old, force, &["it is to be replaced".into()]).await?;
+        }
+        self.erase(name).await?;
+        let cell = self.rebuild(name, None, spec, image, force, &[]).await?;
+        Ok(self.announce((cell, Outcome::Created, Vec::new())))
+    }
+
+    pub(crate) async fn converge(
+        &self,
+        name: &str,
+        options: &Options,
+        mode: Mode,
+        force: bool,
+    ) -> Result<Created> {
+        self.home().sandbox(name)?;
+        let options = self.anchored(options)?;
+        let _lock = self.home().lock(SANDBOXES, name).await?;
+        let Some(record) = self.record(name).await? else {
+            let spec =
+                if mode == Mode::Update { Err(unknown(name)) } else { options.over(self.default_spec()) }?;
+            self.admit(&spec).await?;
+            let image = self.base_image(&spec.source).await?;
+            let cell = self.rebuild(name, None, spec, image, force, &[]).await?;
+            return Ok(self.announce((cell, Outcome::Created, Vec::new())));
+        };
+        let have = &record.spec;
+        let defaults = Spec { workspace: have.workspace.clone(), ..self.default_spec() };
+        let want = options.over(if mode == Mode::Declare { defaults } else { have.clone() })?;
+        if want.workspace != have.workspace {
+            return Err(Error::invalid(format!("{name} already has another workspace, and keeps it"))
+                .fix("choose another name, or start afresh with `napbox create --replace`"));
+        }
+        let fit = if mode == Mode::Update { Fit::Exactly } else { Fit::AtLeast };
+        // Only a request that speaks of the image follows a tag that has moved.
+        let image = match &record.container {
+            Some(container) if mode != Mode::Declare && options.source().is_none() => container.image.clone(),
+            _ => self.base_image(&want.source).await?,
+        };
+        let change = self.change(name, &record, &want, image, fit, force).await?;
+        if mode == Mode::Declare && change.1 == Outcome::Rebuilt {
+            self.warn_of_defaults(&options, have, &change.0.spec);
+        }
+        Ok(self.announce(change))
+    }
+
+    /// Brings a stopped or retired sandbox back with the spec that it had.
+    pub(super) async fn revive(&self, name: &str) -> Result<Cell> {
+        let created = self.converge(name, &Options::new(), Mode::Update, false).await?;
+        if created.outcome == Outcome::Rebuilt {
+            self.warn_of_rebuild(name, &created.reasons);
+        }
+        created.sandbox.cell().ok_or_else(|| unknown(name))
+    }
+
+    async fn change(
+        &self,
+        name: &str,
+        record: &Record,
+        want: &Spec,
+        image: Image,
+        fit: Fit,
+        force: bool,
+    ) -> Result<Change> {
+        let rebuild = async |spec, reasons: Vec<String>| {
+            let cell = self.rebuild(name, Some(record), spec, image.clone(), force, &reasons).await?;
+            Ok((cell, Outcome::Rebuilt, reasons))
+        };
+        let gone = async |reason: &str| {
+            let spec = reuse::merge(&record.spec, want, fit);
+            let changes = reuse::differences(&record.spec, &spec).into_iter().map(|(_, change)| change);
+            rebuild(spec, [reason.to_owned()].into_iter().chain(changes).collect()).await
+        };
+        let Some(mut cell) = self.cell(name, record) else { return gone("it was retired").await };
+        if cell.container.protocol != VERSION {
+            return gone("its watchdog is of another version").await;
+        }
+        // Touching first means that it cannot idle out between here and the caller's first command.
+        let mut status = self.link(&cell).status_after(&Request::Touch).await?;
+        if status.is_none() {
+            match self.settled_state(&cell).await? {
+                RunState::Gone => return gone("its container was removed").await,
+                RunState::Running => status = self.link(&cell).status_after(&Request::Touch).await?,
+                _ => {}
+            }
+        }
+        let existing = Existing {
+            spec: &record.spec,
+            image: &cell.container.image.base,
+            created: cell.container.created,
+            expires: cell.container.expires,
+            busy: status.as_ref().is_some_and(|status| status.busy),
+        };
+        let mut plan = reuse::decide(&existing, want, &image.base, fit, wall_clock());
+        if plan.step != Step::Rebuild
+            && (plan.spec != record.spec || record.unsettled)
+            && !self.adjust(record, &mut cell, &plan).await?
+        {
+            plan.step = Step::Rebuild;
+            plan.reasons.push("this engine cannot change the limits of a container".into());
+        }
+        if plan.step == Step::Rebuild {
+            return rebuild(plan.spec, plan.reasons).await;
+        }
+        if status.is_some() && (plan.step == Step::Keep && !record.unsettled || self.reload(&cell).await?) {
+            return Ok((
+                cell,
+                if plan.step == Step::Keep { Outcome::Reused } else { Outcome::Adjusted },
+                plan.reasons,
+            ));
+        }
+        if status.is_some() {
+            self.settled_state(&cell).await?;
+        }
+        // A source that the workload could reach may have become a symlink since it was checked.
+        self.check_paths(&cell.spec)?;
+        self.boot(&cell).await?;
+        self.settle(&cell)?;
+        Ok((cell, Outcome::Restarted, plan.reasons))
+    }
+
+    /// Applies a live change, all but telling the watchdog. Returns false if the engine cannot.
+    async fn adjust(&self, record: &Record, cell: &mut Cell, plan: &Plan) -> Result<bool> {
+        let (old, new) = (self.limits(&record.spec).await?, self.limits(&plan.spec).await?);
+        if old != new {
+            self.admit(&plan.spec).await?;
+        }
+        let restock = record.spec.packages != plan.spec.packages || record.unsettled;
+        let installs =
+            if restock { Some(self.installs(&plan.spec, &cell.container.image).await?) } else { None };
+        Record { unsettled: true, ..record.clone() }.save(&cell.folder)?;
+        if let Some(limits) = new.filter(|_| old != new || record.unsettled) {
+            let updated = self.engine().update(&cell.container.id, limits).await;
+            if old != new && updated != Ok(true) {
+                return record.save(&cell.folder).and(updated);
+            }
+        }
+        (cell.spec, cell.container.expires) = (plan.spec.clone(), plan.expires);
+        if let Some(installs) = installs {
+            let cell = cell.clone();
+            blocking(move || kit::stock(&cell, &installs)).await?;
+        }
+        Ok(true)
+    }
+
+    /// Returns false if the sandbox stopped meanwhile.
+    async fn reload(&self, cell: &Cell) -> Result<bool> {
+        cell.watchdog_settings().save(&cell.control()).doing("write to", &cell.control())?;
+        let running = self.link(cell).status_after(&Request::Reload).await?.is_some();
+        self.settle(cell).map(|()| running)
+    }
+
+    pub(super) fn settle(&self, cell: &Cell) -> Result<()> {
+        Record::new(cell.spec.clone(), Some(cell.container.clone())).save(&cell.folder)
+    }
+
+    /// For callers who did not ask for the sandbox, and so see no outcome.
+    pub(crate) fn warn_of_rebuild(&self, name: &str, reasons: &[String]) {
+        let reasons = reasons.join(", ");
+        self.notices
+            .warn(format!("{name} has a new container ({reasons}); only /workspace and $HOME were kept"));
+    }
+
+    fn warn_of_defaults(&self, options: &Options, old: &Spec, new: &Spec) {
+        let rules = !options.allow.is_empty() || !options.deny.is_empty();
+        let fields = [
+            ("--runtime or --image", options.source().is_none() && old.source != new.source),
+            ("--network", options.network.is_none() && !rules && old.network != new.network),
+            ("--read-only", options.read_only.is_none() && old.read_only != new.read_only),
+            ("--user", options.user.is_none() && old.user != new.user),
+            ("--mount", options.mounts.is_empty() && old.mounts != new.mounts),
+            ("--no-self-stop", options.no_self_stop.is_none() && old.self_stop != new.self_stop),
+        ];
+        for (flag, _) in fields.iter().filter(|(_, left_out)| *left_out) {
+            self.notices.warn(format!("{flag} was left out, so its default caused a rebuild; `napbox update` changes only what it names"));
+        }
+    }
+
+    fn announce(&self, (cell, outcome, reasons): Change) -> Created {
+        self.log_event(&cell.name, outcome.as_str(), &reasons);
+        Created {
+            sandbox: Sandbox::new(self, &cell.name.clone(), cell.spec.clone(), Some(cell)),
+            outcome,
+            reasons,
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! A handle to a named sandbox.
+
+use std::{
+    fs,
+    io::{Read, Seek, SeekFrom},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use napbox_watchdog::{
+    control::{PROXY, REFUSED},
+    protocol::{Reply, Request},
+};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, copy_bidirectional_with_sizes},
+    net::TcpListener,
+    task::JoinSet,
+};
+
+use super::{Fleet, Info, cell::Cell, home::SANDBOXES};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    notice::Notices,
+    sandbox::{Command, CommandId, Link, Output, Process, Started, Workspace, unexpected},
+    spec::{Span, Spec, Timeout},
+};
+
+/// How often a call brings back a sandbox that keeps stopping under it.
+const REVIVALS: usize = 5;
+
+/// A named sandbox. It holds nothing open: dropping it, or exiting, leaves the sandbox to its deadlines.
+///
+/// Calls that need it running bring it back if it has stopped or been retired.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(super) fleet: Fleet,
+    name: Arc<str>,
+    /// As last seen. Another process may change it at any time, which shows as a link that does not answer.
+    known: Arc<Mutex<Known>>,
+}
+
+struct Known {
+    spec: Spec,
+    running: Option<(Cell, Link)>,
+}
+
+impl Fleet {
+    /// The sandbox of that name, as it is. This asks nothing of the engine.
+    pub async fn sandbox(&self, name: &str) -> Result<Sandbox> {
+        let record = self.read_record(name).await?;
+        let cell = self.cell(name, &record);
+        Ok(Sandbox::new(self, name, record.spec, cell))
+    }
+}
+
+impl Sandbox {
+    pub(super) fn new(fleet: &Fleet, name: &str, spec: Spec, cell: Option<Cell>) -> Self {
+        let running = cell.map(|cell| (cell.clone(), fleet.link(&cell)));
+        Self { fleet: fleet.clone(), name: name.into(), known: Arc::new(Mutex::new(Known { spec, running })) }
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn cell(&self) -> Option<Cell> {
+        self.known().running.as_ref().map(|(cell, _)| cell.clone())
+    }
+
+    fn link(&self) -> Option<Link> {
+        self.known().running.as_ref().map(|(_, link)| link.clone())
+    }
+
+    /// The link as the record has it now, for calls that must not start the sandbox.
+    pub(super) async fn current_link(&self) -> Result<Link> {
+        let record = self.fleet.read_record(&self.name).await?;
+        let container = record.container.map(|container| container.id).unwrap_or_default();
+        let control = self.fleet.home().path(SANDBOXES, &self.name).join("control");
+        Ok(Link::new(&self.fleet.shared.wires, control, &container))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its spec, as this handle last saw it.
+    pub fn spec(&self) -> Spec {
+        self.known().spec.clone()
+    }
+
+    /// The value that commands see for one of the variables that napbox sets.
+    pub(crate) fn variable(&self, name: &str) -> String {
+        self.cell().and_then(|cell| cell.environment().remove(name)).unwrap_or_default()
+    }
+
+    /// Its state now. This does not restart the idle clock.
+    pub async fn inspect(&self) -> Result<Info> {
+        self.fleet.inspect(&self.name).await
+    }
+
+    /// Stops it: TERM to every process, and KILL after the grace. Its container and files stay.
+    pub async fn stop(&self) -> Result<()> {
+        self.fleet.stop(&self.name).await
+    }
+
+    /// Removes it, with its workspace unless that is a folder of the user's.
+    pub async fn remove(self) -> Result<()> {
+        self.fleet.remove(&self.name).await
+    }
+
+    /// Its files. These calls work while it is stopped, and do not start it.
+    pub fn workspace(&self) -> Result<Workspace> {
+        let own = || self.fleet.home().path(SANDBOXES, &self.name).join("workspace");
+        let borrowed = self.known().spec.workspace.clone();
+        Workspace::at(borrowed.unwrap_or_else(own), self.link())
+    }
+
+    /// Runs a command to its end, and collects its output. Dropping the future cancels it.
+    pub async fn exec(&self, command: Command) -> Result<Output> {
+        self.spawn(command).await?.collect().await
+    }
+
+    /// Starts a command. If this process dies, the command runs on under its own timeout.
+    pub async fn spawn(&self, command: Command) -> Result<Process> {
+        let Started { process, hard_left } =
+            self.reach(|link| start(link, &command, &self.fleet.notices)).await?;
+        if let (Some(Timeout::After(timeout)), Some(left)) = (command.timeout, hard_left)
+            && timeout > left
+        {
+            let (timeout, left) = (Span(timeout), Span(Duration::from_secs(left.as_secs())));
+            let warning = format!(
+                "the timeout of {timeout} runs past the hard deadline of {}, which is in {left}",
+                self.name
+            );
+            self.fleet.notices.warn(warning);
+        }
+        Ok(process)
+    }
+
+    /// Starts a command that nobody has to read. [`Self::logs`] and [`Self::kill`] reach it from any process.
+    pub async fn detach(&self, mut command: Command) -> Result<CommandId> {
+        if command.input.is_some() {
+            return Err(Error::invalid("a detached command takes no input")
+                .fix("write it to a file in the workspace"));
+        }
+        (command.launch.detached, command.launch.stdin) = (true, false);
+        Ok(self.spawn(command).await?.id())
+    }
+
+    /// Restarts the idle clock.
+    pub async fn touch(&self) -> Result<()> {
+        self.reach(|link| async move { link.status_after(&Request::Touch).await }).await.map(drop)
+    }
+
+    /// Connects to a port on the sandbox's loopback, whatever its network is.
+    pub async fn connect(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
+        let connect = |link: Link| async move {
+            match link.ask(&Request::Connect(port)).await? {
+                Some((Reply::Done, connection)) => Ok(connection.into_stream().ok()),
+                Some((Reply::Stopping | Reply::Unsupported, _)) | None => Ok(None),
+                Some((other, _)) => Err(unexpected(&other)),
+            }
+        };
+        let (stream, early) = self.reach(connect).await?;
+        let (reader, writer) = stream.into_split();
+        Ok(tokio::io::join(AsyncReadExt::chain(std::io::Cursor::new(early), reader), writer))
+    }
+
+    /// Carries each connection that `listener` accepts to a port of the sandbox's, until the future is dropped.
+    pub async fn forward(&self, listener: TcpListener, port: u16) -> std::convert::Infallible {
+        const BUFFER: usize = 128 << 10;
+        let mut connections = JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some() {}
+            let Ok((mut outside, _)) = listener.accept().await else {
+                // Out of descriptors, until some connection ends.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let (sandbox, _) = (self.clone(), outside.set_nodelay(true));
+            connections.spawn(async move {
+                match sandbox.connect(port).await {
+                    Ok(mut inside) => {
+                        drop(copy_bidirectional_with_sizes(&mut outside, &mut inside, BUFFER, BUFFER).await)
+                    }
+                    Err(error) => sandbox.fleet.notices.warn(error.to_string()),
+                }
+            });
+        }
+    }
+
+    /// Tries `call` until it finds the sandbox running. It must return `None` only if it has had no effect.
+    async fn reach<T, F: Future<Output = Result<Option<T>>>>(&self, call: impl Fn(Link) -> F) -> Result<T> {
+        for _ in 0..REVIVALS {
+            if let Some(link) = self.link()
+                && let Some(result) = call(link).await?
+            {
+                return Ok(result);
+            }
+            let cell = Box::pin(self.fleet.revive(&self.name)).await?;
+            let link = self.fleet.link(&cell);
+            *self.known() = Known { spec: cell.spec.clone(), running: Some((cell, link)) };
+        }
+        Err(Error::new(
+            ErrorKind::NotStarted,
+            format!("{} stops as soon as it is started, so nothing was run", self.name),
+        )
+        .fix("give it a longer --idle"))
+    }
+}
+
+/// Starts a command, and has it say at its end which hosts the proxy refused meanwhile: most programs show
+/// only "403".
+pub(super) async fn start(link: Link, command: &Command, notices: &Notices) -> Result<Option<Started>> {
+    const SHOWN: usize = 5;
+    let (folder, notices) = (link.control.join(PROXY), notices.clone());
+    let before =
+        folder.exists().then(|| folder.join(REFUSED).metadata().map_or(0, |metadata| metadata.len()));
+    let Some(mut started) = Process::start(&link, command).await? else { return Ok(None) };
+    started.process.epilogue = before.map(|before| -> Box<dyn FnOnce() + Send + Sync> {
+        Box::new(move || {
+            let mut log = String::new();
+            if let Ok(mut file) = fs::File::open(folder.join(REFUSED)) {
+                let _ = file.seek(SeekFrom::Start(before)).and_then(|_| file.read_to_string(&mut log));
+            }
+            for host in std::collections::BTreeSet::from_iter(log.lines()).into_iter().take(SHOWN) {
+                notices.warn(format!("the network filter blocked {host}; to permit it, add --allow {host}"));
+            }
+        })
+    });
+    Ok(Some(started))
+}

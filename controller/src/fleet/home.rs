@@ -1,0 +1,172 @@
+//! The state folder: where things are, and the locks between processes.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::Write,
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::Serialize;
+
+use super::{digest, random_id};
+use crate::{
+    error::{Doing, Error, Result, blocking},
+    sandbox::remove_tree,
+    spec::{Size, check_name},
+};
+
+pub(crate) const SANDBOXES: &str = "sandboxes";
+pub(crate) const SPARES: &str = "spares";
+pub(crate) const PACKAGES: &str = "packages";
+pub(crate) const LOCKS: &str = "locks";
+pub(crate) const TRASH: &str = "trash";
+
+pub(crate) struct Home {
+    root: PathBuf,
+    scope: String,
+}
+
+impl Home {
+    pub fn open(path: &Path) -> Result<Self> {
+        let way_out = |error: Error| error.fix("set NAPBOX_HOME to a folder of your own");
+        let make = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| path.canonicalize())
+        };
+        let root =
+            path.canonicalize().or_else(|_| make()).doing("make the state folder", path).map_err(way_out)?;
+        let metadata = root.metadata().doing("use", &root)?;
+        let (is_ours, is_shared) =
+            (metadata.uid() == rustix::process::geteuid().as_raw(), metadata.mode() & 0o1000 != 0);
+        let Some(text) = root.to_str().filter(|_| metadata.is_dir() && is_ours && !is_shared) else {
+            return Err(way_out(Error::invalid(format!(
+                "the state folder {} is not a folder of this user's alone",
+                root.display()
+            ))));
+        };
+        // Whoever can enter it can drive every sandbox.
+        if metadata.mode() & 0o077 != 0 {
+            fs::set_permissions(&root, fs::Permissions::from_mode(0o700)).doing("make private", &root)?;
+        }
+        Ok(Self { scope: digest([text]), root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn scope(&self) -> &str {
+        &self.scope
+    }
+
+    pub fn path(&self, area: &str, name: &str) -> PathBuf {
+        self.root.join(area).join(name)
+    }
+
+    /// The same, with the area's folder made.
+    pub fn prepare(&self, area: &str, name: &str) -> Result<PathBuf> {
+        fs::create_dir_all(self.root.join(area)).doing("make", &self.root.join(area))?;
+        Ok(self.path(area, name))
+    }
+
+    pub fn sandbox(&self, name: &str) -> Result<PathBuf> {
+        check_name(name).map(|()| self.path(SANDBOXES, name))
+    }
+
+    /// The names in an area, in order.
+    pub fn names(&self, area: &str) -> Vec<String> {
+        names_in(&self.root.join(area))
+    }
+
+    pub fn free_space(&self) -> Result<Size> {
+        free_space(&self.root)
+    }
+
+    /// The lock on one name of an area, unless another holds it.
+    pub fn try_lock(&self, area: &str, name: &str) -> Result<Option<Lock>> {
+        let path = self.prepare(LOCKS, &format!("{area}+{name}"))?;
+        loop {
+            let file = File::create(&path).doing("make", &path)?;
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                result => result.doing("lock", &path)?,
+            }
+            // The last holder removed the file that we opened, so locking that one means nothing.
+            let inode = file.metadata().doing("lock", &path)?.ino();
+            if path.metadata().is_ok_and(|current| current.ino() == inode) {
+                return Ok(Some(Lock { path, _file: file }));
+            }
+        }
+    }
+
+    /// Polls, because a blocked thread could be neither cancelled nor had in any number.
+    pub async fn lock(&self, area: &str, name: &str) -> Result<Lock> {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            if let Some(lock) = self.try_lock(area, name)? {
+                return Ok(lock);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(20));
+        }
+    }
+
+    /// Makes `path` vanish in one step, and then deletes it. A sweep finishes what is cut short.
+    pub async fn discard(&self, path: &Path) -> Result<()> {
+        let name = random_id();
+        let _lock = self.try_lock(TRASH, &name);
+        // On a full disk not even the move may work, and deleting is how to get room.
+        let moved = self.prepare(TRASH, &name).ok().filter(|trash| fs::rename(path, trash).is_ok());
+        let doomed = moved.unwrap_or_else(|| path.to_owned());
+        blocking(move || remove_tree(&doomed)).await
+    }
+}
+
+/// Held until dropped, or until the process dies.
+pub(crate) struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+pub(crate) fn free_space(path: &Path) -> Result<Size> {
+    let usage = rustix::fs::statvfs(path).doing("measure", path)?;
+    Ok(Size::bytes(usage.f_bavail.saturating_mul(usage.f_frsize)))
+}
+
+/// Replaces a file in one step. The caller holds the lock that covers it.
+pub(crate) fn save_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let draft = path.with_extension("new");
+    let write = || {
+        File::create(&draft)?.write_all(&serde_json::to_vec_pretty(value)?)?;
+        fs::rename(&draft, path)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", path)
+}
+
+/// Makes a folder with exactly this mode, whatever the umask.
+pub(crate) fn make_folder(path: &Path, mode: u32) -> Result<()> {
+    fs::create_dir_all(path)
+        .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
+        .doing("make", path)
+}
+
+/// Writes a file that any user in a container can read, whatever the umask.
+pub(crate) fn write_public(path: &Path, bytes: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    fs::write(path, bytes)
+        .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
+        .doing("write", path)
+}

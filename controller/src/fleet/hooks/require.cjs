@@ -1,0 +1,2 @@
+// Lets an ES module use `require` too.
+globalThis.require ??= require("node:module").createRequire(`${process.cwd()}/`);

@@ -1,0 +1,136 @@
+//! Many sandboxes, shared by any number of processes through one state folder.
+//!
+//! A sandbox's record is the truth about it, and is changed only under its lock. Every sequence of steps is
+//! ordered so that a process killed between two of them leaves what the next call, or a sweep, can mend.
+
+mod blueprint;
+mod boot;
+mod builder;
+mod cell;
+mod commands;
+mod create;
+mod events;
+mod handle;
+mod home;
+mod host_network;
+mod images;
+mod kit;
+mod listing;
+mod owner;
+mod packages;
+mod pool;
+mod rebuild;
+mod record;
+mod remove;
+mod shared_paths;
+mod sweep;
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+pub use self::{
+    commands::{CommandState, CommandSummary},
+    create::{Created, Outcome},
+    events::FleetEvent,
+    handle::Sandbox,
+    listing::{Info, State},
+    sweep::{Action, Sweep, Swept},
+};
+pub(crate) use self::{
+    create::Mode,
+    home::{Home, free_space},
+    images::BASE,
+    kit::HOOKS,
+    pool::Lease,
+};
+use crate::{
+    engine::Engine,
+    error::Result,
+    notice::{Notice, Notices},
+    sandbox::Wires,
+    settings::Settings,
+    spec::Spec,
+};
+
+/// The label that marks a container as this state folder's. Nothing without it is ever touched.
+pub(crate) const SCOPE_LABEL: &str = "napbox.scope";
+const NAME_LABEL: &str = "napbox.name";
+const ROLE_LABEL: &str = "napbox.role";
+const SPEC_LABEL: &str = "napbox.spec";
+
+/// The controller: all the sandboxes of one state folder. Clones are cheap and share their connections.
+#[derive(Clone)]
+pub struct Fleet {
+    shared: Arc<Shared>,
+    pub(crate) notices: Notices,
+}
+
+struct Shared {
+    settings: Settings,
+    home: Home,
+    wires: Arc<Wires>,
+    /// The spares that this process holds, which it need not ask.
+    held: Mutex<HashSet<String>>,
+    housekeeper: OnceLock<tokio_util::task::AbortOnDropHandle<()>>,
+}
+
+impl Fleet {
+    /// Opens the fleet that the environment and the settings file name.
+    pub fn from_env() -> Result<Self> {
+        Self::open(Settings::load()?)
+    }
+
+    /// Opens a fleet, making its state folder if need be. The engine is not contacted until it is needed.
+    ///
+    /// Inside a Tokio runtime it sweeps on a timer for as long as it lives, unless `housekeeping` is off.
+    pub fn open(settings: Settings) -> Result<Self> {
+        let home = Home::open(&settings.home)?;
+        let engine = Engine::new(settings.engine.clone(), home.root().join("engine.json"));
+        let wires = Arc::new(Wires::new(engine, settings.transport));
+        let shared =
+            Arc::new(Shared { settings, home, wires, held: Mutex::default(), housekeeper: OnceLock::new() });
+        let fleet = Self { shared, notices: Notices::default() };
+        fleet.start_housekeeping();
+        Ok(fleet)
+    }
+
+    /// Sends warnings and progress to `listener`. Without one they go to `tracing`.
+    pub fn with_notices(self, listener: impl Fn(Notice<'_>) + Send + Sync + 'static) -> Self {
+        Self { notices: Notices(Arc::new(listener)), ..self }
+    }
+
+    /// The settings that it was opened with.
+    pub fn settings(&self) -> &Settings {
+        &self.shared.settings
+    }
+
+    pub(crate) fn home(&self) -> &Home {
+        &self.shared.home
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.shared.wires.engine
+    }
+
+    pub(crate) fn default_spec(&self) -> Spec {
+        Spec::new(self.settings().idle, self.settings().lifetime)
+    }
+
+    fn scope_filter(&self) -> String {
+        format!("{SCOPE_LABEL}={}", self.home().scope())
+    }
+}
+
+/// A short, stable name for `parts`.
+pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    use sha2::Digest;
+    let hash =
+        parts.into_iter().fold(sha2::Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0]));
+    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn random_id() -> String {
+    format!("{:012x}", fastrand::u64(..1 << 48))
+}

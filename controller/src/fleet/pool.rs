@@ -1,0 +1,241 @@
+//! Warm sandboxes for one-off runs, shared between processes with no daemon.
+//!
+//! Each is a folder under `spares`, and a claim is a connection that its watchdog has accepted. When that
+//! connection closes, for whatever reason, the watchdog kills the run and wipes the sandbox.
+
+use std::{path::PathBuf, sync::PoisonError, time::Duration};
+
+use napbox_watchdog::{
+    control::Phase,
+    protocol::{Reply, Request, When},
+};
+
+use super::{
+    Fleet,
+    cell::{Cell, Role},
+    digest, handle,
+    home::{Lock, SPARES, make_folder},
+    images::Image,
+    kit::WATCHDOG_HASH,
+    owner::Owner,
+    random_id,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    sandbox::{Command, Connection, Link, Process, Workspace},
+    spec::{Options, Runtime, Size, Source, Spec, Timeout},
+};
+
+/// No sandbox's name starts so. A pooled name is `_ROLE-KEY-ID`.
+const PREFIX: char = '_';
+
+pub(super) fn is_pooled(name: &str) -> bool {
+    name.starts_with(PREFIX)
+}
+
+/// The use of one pooled sandbox, until dropped.
+pub(crate) struct Lease {
+    fleet: Fleet,
+    name: String,
+    link: Link,
+    borrowed: Option<PathBuf>,
+    /// Keeps a sweep away from the folder of a sandbox that is used once.
+    lock: Option<Lock>,
+    _claim: Connection,
+}
+
+impl Lease {
+    pub async fn spawn(&self, command: &Command) -> Result<Process> {
+        let started = handle::start(self.link.clone(), command, &self.fleet.notices).await?;
+        let gone = || {
+            Error::new(ErrorKind::NotStarted, "the sandbox stopped before the command could start")
+                .fix("try again")
+        };
+        started.map(|started| started.process).ok_or_else(gone)
+    }
+
+    /// The user's own folder, if that is the workspace.
+    pub fn host_workspace(&self) -> Result<Option<Workspace>> {
+        self.borrowed.clone().map(|path| Workspace::at(path, None)).transpose()
+    }
+
+    pub fn container(&self) -> &str {
+        &self.link.container
+    }
+
+    /// Ends the claim. A sandbox that is used once is gone by the time this returns.
+    pub async fn release(mut self) -> Result<()> {
+        let Some(_lock) = self.lock.take() else { return Ok(()) };
+        self.fleet.engine().remove(self.container()).await?;
+        self.fleet.home().discard(&self.fleet.home().path(SPARES, &self.name)).await
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.fleet.held().remove(&self.name);
+    }
+}
+
+impl Fleet {
+    fn held(&self) -> std::sync::MutexGuard<'_, std::collections::HashSet<String>> {
+        self.shared.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn spare_link(&self, name: &str) -> Link {
+        let role = Role::ALL
+            .iter()
+            .find(|role| name[1..].starts_with(role.as_str()))
+            .map_or("", |role| role.as_str());
+        Link::new(
+            &self.shared.wires,
+            self.home().path(SPARES, name).join("control"),
+            &self.container_name(name, role),
+        )
+    }
+
+    /// A clean sandbox with exactly these options: a warm one if there is one, unless `fresh`.
+    pub(crate) async fn lease(&self, options: &Options, fresh: bool) -> Result<Lease> {
+        let mut spec = self.anchored(options)?.over(Spec { read_only: true, ..self.default_spec() })?;
+        if !spec.self_stop {
+            return Err(
+                Error::invalid("a one-off run always stops itself").fix("use --no-self-stop with --name")
+            );
+        }
+        // Variables go with each command, so that runs which differ only in them share spares.
+        (spec.env, spec.labels) = Default::default();
+        if spec.idle == Timeout::Off {
+            spec.idle = Duration::from_secs(300).into();
+        }
+        if options.shm.is_none() {
+            spec.shm = spec.shm.min(Size::bytes(spec.memory.as_bytes() / 4));
+        }
+        // A runtime's tag names its contents, so the warm path needs no engine call.
+        let image = match spec.source {
+            Source::Runtime(runtime) => self.runtime_reference(runtime),
+            Source::Image(_) => self.base_image(&spec.source).await?.id,
+        };
+        let (spec_json, engine) =
+            (serde_json::json!(spec).to_string(), format!("{:?}", self.settings().engine));
+        let key =
+            digest([&*spec_json, &image, &engine, WATCHDOG_HASH, &format!("{:?}", self.settings().dns)]);
+        let family = format!("{PREFIX}{}-{key}", Role::Spare);
+        for name in self.home().names(SPARES).iter().filter(|name| !fresh && name.starts_with(&family)) {
+            if self.held().insert(name.clone()) {
+                let claimed = self.claim(name, &spec, false).await;
+                if let Ok(Some(lease)) = claimed {
+                    return Ok(lease);
+                }
+                self.held().remove(name);
+            }
+        }
+        Box::pin(self.lease_new(spec, &key, fresh)).await
+    }
+
+    async fn lease_new(&self, spec: Spec, key: &str, fresh: bool) -> Result<Lease> {
+        let owner = self.admit(&spec).await?;
+        let (image, installs) = self.provisions(&spec, self.base_image(&spec.source).await?).await?;
+        // The watchdog would refuse to wipe these anyway; as single-use they hold no place in the pool.
+        let is_wipeable =
+            spec.read_only && spec.workspace.is_none() && spec.mounts.is_empty() && owner.uid != 0;
+        let place = {
+            let _pool = self.home().lock("quota", SPARES).await?;
+            let has_room = self.make_room(key, is_wipeable && !fresh).await?;
+            self.reserve(if has_room { Role::Spare } else { Role::SingleUse }, key)?
+        };
+        Ok(self.launch(place, spec, (image, owner), installs).await?.1)
+    }
+
+    /// Clears away the dead, and if a place is `wanted`, evicts an idle spare of another kind to make one.
+    async fn make_room(&self, key: &str, wanted: bool) -> Result<bool> {
+        let mut spares = Vec::new();
+        for name in self.home().names(SPARES) {
+            if let Some(_lock) = self.home().try_lock(SPARES, &name)?
+                && let link = self.spare_link(&name)
+                && link.has_left()
+                && (matches!(link.phase(), Some(Phase::Stopped(_))) || !link.answers().await)
+            {
+                if link.phase().is_none() {
+                    self.engine().remove(&link.container).await?;
+                }
+                self.home().discard(&self.home().path(SPARES, &name)).await?;
+            } else if name[1..].starts_with(Role::Spare.as_str()) {
+                spares.push(name);
+            }
+        }
+        if !wanted || spares.len() < self.settings().max_spares {
+            return Ok(wanted);
+        }
+        fastrand::shuffle(&mut spares);
+        for name in spares.iter().filter(|name| !name.contains(key)) {
+            if self.evict(name).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Removes a spare unless it is in use. Returns whether it is gone.
+    pub(super) async fn evict(&self, name: &str) -> Result<bool> {
+        let (Some(_lock), link) = (self.home().try_lock(SPARES, name)?, self.spare_link(name)) else {
+            return Ok(false);
+        };
+        if link.status_after(&Request::Stop(When::NotBusy)).await?.is_some() {
+            return Ok(false);
+        }
+        self.engine().remove(&link.container).await?;
+        self.home().discard(&self.home().path(SPARES, name)).await.map(|()| true)
+    }
+
+    pub(super) fn reserve(&self, role: Role, key: &str) -> Result<(Role, String, Option<Lock>)> {
+        let name = format!("{PREFIX}{role}-{key}-{}", &random_id()[..8]);
+        let lock = self.home().try_lock(SPARES, &name)?;
+        make_folder(&self.home().path(SPARES, &name), 0o755).map(|()| (role, name, lock))
+    }
+
+    /// Starts a pooled sandbox in a reserved place, and claims it.
+    pub(super) async fn launch(
+        &self,
+        (role, name, lock): (Role, String, Option<Lock>),
+        spec: Spec,
+        image: (Image, Owner),
+        installs: Vec<PathBuf>,
+    ) -> Result<(Cell, Lease)> {
+        let folder = self.home().path(SPARES, &name);
+        let launched = async {
+            let cell = self.assemble(role, (&name, folder.clone()), spec, image, installs).await?;
+            self.boot(&cell).await?;
+            let stopped = || {
+                Error::new(ErrorKind::NotStarted, "the sandbox stopped as soon as it started")
+                    .fix("raise --idle")
+            };
+            self.held().insert(name.clone());
+            let lease = self.claim(&name, &cell.spec, true).await?.ok_or_else(stopped)?;
+            Ok((cell, lease))
+        };
+        match launched.await {
+            Ok((cell, mut lease)) => {
+                lease.lock = lock.filter(|_| role != Role::Spare);
+                Ok((cell, lease))
+            }
+            Err(error) => {
+                let _ = self.engine().remove(&self.spare_link(&name).container).await;
+                self.home().discard(&folder).await.and(Err(error))
+            }
+        }
+    }
+
+    async fn claim(&self, name: &str, spec: &Spec, creator: bool) -> Result<Option<Lease>> {
+        let link = self.spare_link(name);
+        let Some((Reply::Done, claim)) = link.ask(&Request::Claim { creator }).await? else {
+            return Ok(None);
+        };
+        let borrowed = spec.workspace.clone();
+        Ok(Some(Lease { fleet: self.clone(), name: name.into(), link, borrowed, lock: None, _claim: claim }))
+    }
+
+    /// The reference of the image that runs of `runtime` use.
+    fn runtime_reference(&self, runtime: Runtime) -> String {
+        format!("{} {:?}", super::images::reference(runtime), self.baked().get(&runtime))
+    }
+}

@@ -1,0 +1,5 @@
+//! The `napbox` command.
+
+fn main() {
+    napbox::cli::main()
+}

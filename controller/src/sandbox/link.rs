@@ -1,0 +1,187 @@
+//! Reaching a watchdog: by its socket where that crosses the mount, otherwise by the relay.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use napbox_watchdog::{
+    control::{ControlFile, Phase, SOCKET},
+    frame,
+    protocol::{Reply, Request, Status, VERSION},
+};
+
+use super::{connection::Connection, relay::Relay};
+use crate::{
+    engine::{Engine, RunState},
+    error::{Error, ErrorKind, Result},
+    settings::Transport,
+};
+
+/// A watchdog answers within microseconds, so after this long the engine is asked whether it is paused.
+const PROMPT: Duration = Duration::from_millis(500);
+/// How long an unpaused one gets, on a host that is badly overloaded.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Socket addresses end at 104 bytes on macOS and 108 on Linux.
+const LONGEST_ADDRESS: usize = 100;
+
+/// What all links of one controller share.
+pub(crate) struct Wires {
+    pub engine: Engine,
+    transport: Transport,
+    /// By container.
+    relays: Mutex<HashMap<String, Arc<Relay>>>,
+    opening_relay: tokio::sync::Mutex<()>,
+}
+
+impl Wires {
+    pub fn new(engine: Engine, transport: Transport) -> Self {
+        Self { engine, transport, relays: Mutex::default(), opening_relay: tokio::sync::Mutex::default() }
+    }
+
+    fn relays(&self) -> std::sync::MutexGuard<'_, HashMap<String, Arc<Relay>>> {
+        self.relays.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub wires: Arc<Wires>,
+    pub control: Arc<Path>,
+    /// The container's id or name.
+    pub container: Arc<str>,
+}
+
+impl Link {
+    pub fn new(wires: &Arc<Wires>, control: PathBuf, container: &str) -> Self {
+        Self { wires: wires.clone(), control: control.into(), container: container.into() }
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        Phase::load(&self.control).ok()
+    }
+
+    /// Whether the watchdog seems to be gone, as far as can be told without the engine.
+    pub fn has_left(&self) -> bool {
+        self.phase() != Some(Phase::Running) || self.dial_now().is_err()
+    }
+
+    /// Whether the watchdog runs, or may: one that cannot be asked is given the benefit of the doubt.
+    pub async fn answers(&self) -> bool {
+        !matches!(self.status_after(&Request::Status).await, Ok(None))
+    }
+
+    pub fn is_relayed(&self) -> bool {
+        self.wires.relays().contains_key(&*self.container)
+    }
+
+    /// Sends a request. `None` means that the watchdog is not running, and did not act on it.
+    pub async fn ask(&self, request: &Request) -> Result<Option<(Reply, Connection)>> {
+        let Some(stream) = self.dial().await? else { return Ok(None) };
+        let stream = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream));
+        let mut connection = Connection::new(stream.map_err(|error| Error::io("use a socket", &error))?);
+        if connection.send(&(VERSION, request)).await.is_err() {
+            return Ok(None);
+        }
+        for patience in [PROMPT, PATIENCE] {
+            if let Ok(reply) = tokio::time::timeout(patience, connection.frames.reply()).await {
+                return Ok(reply.map_err(garbled)?.map(|reply| (reply, connection)));
+            }
+            if self.wires.engine.state(&self.container).await == Ok(RunState::Paused) {
+                return Err(self.paused());
+            }
+        }
+        Err(Error::new(ErrorKind::Unresponsive, "the sandbox's watchdog does not answer")
+            .fix("try `napbox stop`"))
+    }
+
+    /// The status that answers `request`, or `None` if the sandbox has stopped or is stopping.
+    pub async fn status_after(&self, request: &Request) -> Result<Option<Status>> {
+        match self.ask(request).await? {
+            Some((Reply::Status(status), _)) => Ok(Some(status)),
+            Some((Reply::Stopping, _)) | None => Ok(None),
+            Some((other, _)) => Err(unexpected(&other)),
+        }
+    }
+
+    /// Sends a request with no waiting and no engine call, as a destructor must. Returns whether it was sent.
+    pub fn tell(&self, request: &Request) -> bool {
+        self.dial_now().and_then(|mut stream| stream.write_all(&frame::message(&(VERSION, request)))).is_ok()
+    }
+
+    pub fn paused(&self) -> Error {
+        let name: String = self.container.chars().take(12).collect();
+        Error::new(ErrorKind::Unresponsive, "the sandbox's container is paused")
+            .fix(format!("run `docker unpause {name}`"))
+    }
+
+    fn dial_now(&self) -> io::Result<UnixStream> {
+        let relay = self.wires.relays().get(&*self.container).cloned();
+        match relay.map(|relay| relay.dial()) {
+            Some(Ok(stream)) => Ok(stream),
+            _ if self.wires.transport == Transport::Relay => Err(io::ErrorKind::NotConnected.into()),
+            _ => connect(&self.control),
+        }
+    }
+
+    async fn dial(&self) -> Result<Option<UnixStream>> {
+        match self.dial_now() {
+            Ok(stream) => return Ok(Some(stream)),
+            // This says nothing about the sandbox, and must not pass for its having stopped.
+            Err(error) if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
+                return Err(
+                    Error::io("connect to the sandbox", &error).fix("raise the limit with `ulimit -n`")
+                );
+            }
+            Err(_) if self.phase() != Some(Phase::Running) => return Ok(None),
+            Err(_) => {}
+        }
+        // It crashed, or its socket does not cross the mount.
+        let _one_at_a_time = self.wires.opening_relay.lock().await;
+        if let Ok(stream) = self.dial_now() {
+            return Ok(Some(stream));
+        }
+        let relay = match Relay::open(&self.wires.engine, &self.container).await {
+            Ok(relay) => Arc::new(relay),
+            Err(error) => {
+                return match self.wires.engine.state(&self.container).await? {
+                    RunState::Paused => Err(self.paused()),
+                    RunState::Running if self.phase() == Some(Phase::Running) => Err(error),
+                    _ => Ok(None),
+                };
+            }
+        };
+        let mut relays = self.wires.relays();
+        relays.retain(|_, relay| relay.is_open());
+        relays.insert(self.container.to_string(), relay.clone());
+        Ok(relay.dial().ok())
+    }
+}
+
+fn connect(control: &Path) -> io::Result<UnixStream> {
+    if control.as_os_str().len() + SOCKET.len() < LONGEST_ADDRESS {
+        return UnixStream::connect(control.join(SOCKET));
+    }
+    // Where there is no /proc this fails, and the relay takes over.
+    let folder = File::open(control)?;
+    UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+}
+
+pub(super) fn garbled(error: io::Error) -> Error {
+    Error::new(ErrorKind::Unresponsive, format!("the sandbox's watchdog sent nonsense: {error}"))
+}
+
+/// The error for a reply that refuses, or that does not belong to the request.
+pub(crate) fn unexpected(reply: &Reply) -> Error {
+    match reply {
+        Reply::Failed(reason) => Error::new(ErrorKind::NotStarted, reason),
+        Reply::Unsupported => Error::new(ErrorKind::Busy, "the sandbox runs another version's watchdog")
+            .fix("run `napbox create` for it once it is idle; its workspace is kept"),
+        _ => garbled(io::Error::other("a reply out of turn")),
+    }
+}

@@ -1,0 +1,25 @@
+//! One sandbox, seen from the host: the link to its watchdog, its commands and its workspace.
+
+mod command;
+mod connection;
+mod copy;
+mod link;
+mod outcome;
+mod process;
+mod relay;
+mod workspace;
+
+pub use self::{
+    command::{Command, CommandId},
+    outcome::{Cutoff, Event, Exit, Output},
+    process::{Canceller, Input, Process},
+    workspace::{Entry, EntryKind, Upload, Workspace},
+};
+pub(crate) use self::{
+    connection::Connection,
+    copy::{Copier, open_folder, remove_tree},
+    link::{Link, Wires, unexpected},
+    outcome::whole_characters,
+    process::Started,
+    workspace::{copied_name, names_a_folder, relative, split},
+};

@@ -1,0 +1,426 @@
+//! A sandbox's files, from the host. Every path is resolved beneath a handle to the workspace.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    os::unix::fs::{MetadataExt as _, PermissionsExt, fchown},
+    path::{Component, Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use cap_fs_ext::OpenOptionsSyncExt;
+use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions};
+use napbox_watchdog::{protocol::Request, tree};
+use serde::{Deserialize, Serialize};
+
+use super::{Copier, Link, copy::draft_name, open_folder};
+use crate::{
+    error::{Doing, Error, ErrorKind, Result},
+    spec::{WORKSPACE, WORKSPACE_ALIAS, keywords},
+};
+
+/// File calls closer together than this restart the idle clock only once.
+const TOUCH_EVERY: Duration = Duration::from_millis(20);
+/// As many as Linux follows.
+const MAX_SYMLINKS: usize = 40;
+
+/// The files under `/workspace`, whether the sandbox is running or not. Calls block, like those of [`std::fs`].
+///
+/// A path is relative, or starts with `/workspace` or `/sandbox`. One with `..` is refused, and so is a
+/// symlink that leads outside.
+#[derive(Clone)]
+pub struct Workspace(Arc<Shared>);
+
+struct Shared {
+    root: Dir,
+    path: PathBuf,
+    /// Who is to own what is written. Only root can, and needs to, give files away.
+    owner: Option<(u32, u32)>,
+    link: Option<Link>,
+    runtime: Option<tokio::runtime::Handle>,
+    touched: Mutex<Option<Instant>>,
+}
+
+keywords! {
+    /// What a name in a workspace is.
+    EntryKind {
+        /// A regular file.
+        File = "file",
+        /// A folder.
+        Folder = "folder",
+        /// A symbolic link.
+        Symlink = "symlink",
+        /// A FIFO, socket or device.
+        Other = "other",
+    }
+}
+
+/// A name in a workspace.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Its last component.
+    pub name: String,
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// When it last changed, in milliseconds since the Unix epoch.
+    pub modified_ms: i64,
+}
+
+impl Entry {
+    fn new(name: &std::ffi::OsStr, metadata: &Metadata) -> Self {
+        let kinds = [
+            (metadata.is_file(), EntryKind::File),
+            (metadata.is_dir(), EntryKind::Folder),
+            (metadata.is_symlink(), EntryKind::Symlink),
+        ];
+        let kind = kinds.into_iter().find(|(is, _)| *is).map_or(EntryKind::Other, |(_, kind)| kind);
+        let name = name.to_string_lossy().into_owned();
+        Self {
+            name,
+            kind,
+            size: metadata.len(),
+            mode: metadata.mode() & 0o7777,
+            modified_ms: metadata
+                .mtime()
+                .saturating_mul(1000)
+                .saturating_add(metadata.mtime_nsec() / 1_000_000),
+        }
+    }
+}
+
+fn outside(path: &Path) -> Error {
+    Error::new(ErrorKind::OutsideWorkspace, format!("{} leads outside the workspace", path.display()))
+        .fix("give a path below /workspace, with no '..' and no symlink that leaves it")
+}
+
+fn below_workspace(absolute: &Path) -> Option<&Path> {
+    absolute.strip_prefix(WORKSPACE).or_else(|_| absolute.strip_prefix(WORKSPACE_ALIAS)).ok()
+}
+
+/// A user's path, relative to the workspace. The workspace itself is `.`.
+pub(crate) fn relative(path: &Path) -> Result<PathBuf> {
+    let below = below_workspace(path).unwrap_or(path);
+    let parts = below.components().filter(|part| *part != Component::CurDir);
+    if !parts.clone().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(outside(path));
+    }
+    Ok(Some(parts.collect::<PathBuf>()).filter(|it| *it != Path::new("")).unwrap_or(".".into()))
+}
+
+/// cap-std reports an escape as a refusal with no error number.
+fn is_escape(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none()
+}
+
+pub(crate) fn split(path: &Path) -> (&Path, &Path) {
+    let parent = path.parent().filter(|parent| *parent != Path::new(""));
+    (parent.unwrap_or(Path::new(".")), path.file_name().map_or(Path::new("."), Path::new))
+}
+
+impl Workspace {
+    pub(crate) fn at(path: PathBuf, link: Option<Link>) -> Result<Self> {
+        let root = open_folder(&path)?;
+        let metadata = root.dir_metadata().doing("open", &path)?;
+        let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        Ok(Self(Arc::new(Shared { root, path, owner, link, runtime, touched: Mutex::default() })))
+    }
+
+    /// Where it is on the host.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// A file's contents.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.beneath("read", path.as_ref(), |path| {
+            let (file, metadata) = self.open_regular(path, OpenOptions::new().read(true))?;
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(usize::try_from(metadata.len()).unwrap_or(usize::MAX))?;
+            file.take(u64::MAX).read_to_end(&mut bytes).map(|_| bytes)
+        })
+    }
+
+    /// Opens a file for reading, to stream it.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.beneath("read", path.as_ref(), |path| {
+            Ok(self.open_regular(path, OpenOptions::new().read(true))?.0)
+        })
+    }
+
+    /// Writes a file in place, making missing folders.
+    pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.beneath("write", path.as_ref(), |path| {
+            self.create(path, OpenOptions::new().create(true).truncate(true))?.write_all(bytes.as_ref())
+        })
+    }
+
+    /// Writes a file that must not exist yet.
+    pub(crate) fn write_new(&self, name: &Path, bytes: &[u8]) -> io::Result<()> {
+        self.create(name, OpenOptions::new().create_new(true))?.write_all(bytes)
+    }
+
+    /// Starts to stream a file in. It takes the place of any old one only at [`Upload::finish`].
+    pub fn upload(&self, path: impl AsRef<Path>) -> Result<Upload> {
+        self.beneath("write", path.as_ref(), |path| {
+            let target = self.follow_links(path)?;
+            let existing = self.0.root.metadata(&target).ok();
+            if existing.as_ref().is_some_and(Metadata::is_dir) {
+                return Err(io::ErrorKind::IsADirectory.into());
+            }
+            let draft = split(&target).0.join(draft_name());
+            let file = self.create(&draft, OpenOptions::new().create_new(true))?;
+            let upload = Upload { workspace: self.clone(), file, draft, target };
+            existing.map_or(Ok(()), |old| {
+                upload.file.set_permissions(PermissionsExt::from_mode(old.mode() & 0o777))
+            })?;
+            Ok(upload)
+        })
+    }
+
+    /// What a folder holds, by name.
+    pub fn list(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
+        self.beneath("list", path.as_ref(), |path| {
+            let entries = self.0.root.read_dir(path)?.flatten();
+            let mut entries: Vec<_> =
+                entries.filter_map(|it| Some(Entry::new(&it.file_name(), &it.metadata().ok()?))).collect();
+            entries.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(entries)
+        })
+    }
+
+    /// What a path is, following symlinks.
+    pub fn stat(&self, path: impl AsRef<Path>) -> Result<Entry> {
+        let name = split(path.as_ref()).1.as_os_str();
+        self.beneath("find", path.as_ref(), |path| Ok(Entry::new(name, &self.0.root.metadata(path)?)))
+    }
+
+    /// Makes a folder, and any missing above it.
+    pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.beneath("make", path.as_ref(), |path| self.make_folders(path).map(drop))
+    }
+
+    /// Removes a file, a symlink or a whole folder.
+    pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        let relative = relative(path.as_ref())?;
+        if relative == Path::new(".") {
+            return Err(
+                Error::invalid("the workspace itself cannot be removed").fix("use `napbox rm` for that")
+            );
+        }
+        let (parent, name) = split(&relative);
+        self.beneath_as("remove", path.as_ref(), parent, |parent| {
+            tree::remove(&self.0.root.open_dir(parent)?, name)
+        })
+    }
+
+    /// Copies a file or tree of the host's in. As with `cp -a`, a `target` that is a folder receives it by name.
+    pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+        let (source, target) = (source.as_ref(), target.as_ref());
+        let real = source.canonicalize().doing("read", source)?;
+        if self.path().starts_with(&real) {
+            return Err(Error::invalid(format!(
+                "{} holds the workspace, and cannot be copied into it",
+                source.display()
+            )));
+        }
+        let (from, name) = (open_folder(split(&real).0)?, split(&real).1);
+        self.beneath("copy to", target, |path| {
+            let into_folder = names_a_folder(target) || self.0.root.is_dir(path);
+            let path = if into_folder { path.join(copied_name(source)) } else { path.to_owned() };
+            let (parent, target) = split(&path);
+            self.copier(self.0.owner, |copier| copier.copy(&from, name, &self.make_folders(parent)?, target))
+        })
+    }
+
+    /// Copies a file or tree out to the host, by the same rules.
+    pub fn copy_out(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+        let (source, target) = (source.as_ref(), target.as_ref());
+        let real = self.beneath("read", source, |path| {
+            let real = self.follow_links(path)?;
+            let metadata = self.0.root.metadata(&real)?;
+            if metadata.is_file() || metadata.is_dir() { Ok(real) } else { Err(not_regular()) }
+        })?;
+        let target = if names_a_folder(target) || target.is_dir() {
+            target.join(copied_name(source))
+        } else {
+            target.to_owned()
+        };
+        let (parent, name) =
+            if copied_name(&target) == Path::new(".") { (&*target, Path::new(".")) } else { split(&target) };
+        std::fs::create_dir_all(parent).doing("make", parent)?;
+        if parent.canonicalize().is_ok_and(|parent| parent.starts_with(self.path().join(&real))) {
+            return Err(Error::invalid(format!("{} cannot be copied into itself", source.display())));
+        }
+        let to = open_folder(parent)?;
+        let copied = self
+            .0
+            .root
+            .open_dir(split(&real).0)
+            .and_then(|from| self.copier(None, |it| it.copy(&from, split(&real).1, &to, name)));
+        copied.doing("copy", source)
+    }
+
+    fn copier<T>(&self, owner: Option<(u32, u32)>, work: impl FnOnce(Copier<'_>) -> T) -> T {
+        work(Copier { owner, link: false, heartbeat: Some(&|| self.touch()) })
+    }
+
+    fn beneath<T>(&self, verb: &str, path: &Path, work: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
+        self.beneath_as(verb, path, &relative(path)?, work)
+    }
+
+    /// cap-std refuses every absolute symlink; one to `/workspace` stays inside, so it gets a second try.
+    fn beneath_as<T>(
+        &self,
+        verb: &str,
+        shown: &Path,
+        path: &Path,
+        work: impl Fn(&Path) -> io::Result<T>,
+    ) -> Result<T> {
+        self.touch();
+        match work(path)
+            .or_else(|error| if is_escape(&error) { work(&self.follow_links(path)?) } else { Err(error) })
+        {
+            Err(error) if is_escape(&error) => Err(outside(shown)),
+            result => result.doing(verb, shown),
+        }
+    }
+
+    /// Spells out the symlinks in `path` as the sandbox would read them. Safety does not rest on this:
+    /// the result is still resolved beneath the handle.
+    fn follow_links(&self, path: &Path) -> io::Result<PathBuf> {
+        let escape = || io::Error::from(io::ErrorKind::PermissionDenied);
+        let mut ahead: Vec<_> = path.components().rev().map(|part| part.as_os_str().to_owned()).collect();
+        let (mut real, mut followed) = (PathBuf::new(), 0);
+        while let Some(part) = ahead.pop() {
+            if part == ".." {
+                real.pop().then_some(()).ok_or_else(escape)?;
+            } else if part != "." {
+                real.push(part);
+                let Ok(target) = self.0.root.read_link_contents(&real) else {
+                    continue;
+                };
+                followed += 1;
+                if followed > MAX_SYMLINKS {
+                    return Err(rustix::io::Errno::LOOP.into());
+                }
+                real.pop();
+                let rest = if target.is_absolute() {
+                    real.clear();
+                    below_workspace(&target).ok_or_else(escape)?
+                } else {
+                    &target
+                };
+                ahead.extend(rest.components().rev().map(|part| part.as_os_str().to_owned()));
+            }
+        }
+        Ok(if real == Path::new("") { ".".into() } else { real })
+    }
+
+    /// Opening without blocking, and looking afterwards, means that a FIFO hangs nothing.
+    fn open_regular(&self, path: &Path, options: &mut OpenOptions) -> io::Result<(File, std::fs::Metadata)> {
+        let file = self.0.root.open_with(path, options.nonblock(true))?.into_std();
+        match file.metadata()? {
+            metadata if metadata.is_file() => Ok((file, metadata)),
+            metadata if metadata.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+            _ => Err(not_regular()),
+        }
+    }
+
+    fn create(&self, path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+        let (file, metadata) = match self.open_regular(path, options.write(true)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.make_folders(split(path).0)?;
+                self.open_regular(path, options)
+            }
+            result => result,
+        }?;
+        if metadata.mode() & 0o6000 != 0 {
+            file.set_permissions(PermissionsExt::from_mode(metadata.mode() & 0o777))?;
+        }
+        // A file of someone else's in a borrowed folder keeps its owner.
+        if let Some((uid, gid)) = self.0.owner.filter(|_| metadata.uid() == 0) {
+            fchown(&file, Some(uid), Some(gid))?;
+        }
+        Ok(file)
+    }
+
+    fn make_folders(&self, path: &Path) -> io::Result<Dir> {
+        let (mut folder, mut so_far) = (self.0.root.try_clone()?, PathBuf::new());
+        for name in path.components().filter(|part| *part != Component::CurDir) {
+            so_far.push(name);
+            match folder.create_dir(name) {
+                Ok(()) => Copier { owner: self.0.owner, ..Copier::default() }.give(&folder, name.as_ref())?,
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(error) => return Err(error),
+            }
+            folder = self.0.root.open_dir(&so_far)?;
+        }
+        Ok(folder)
+    }
+
+    /// Restarts the idle clock of a running sandbox.
+    fn touch(&self) {
+        let Some(link) = &self.0.link else { return };
+        let mut touched = self.0.touched.lock().unwrap_or_else(PoisonError::into_inner);
+        if touched.is_none_or(|last| last.elapsed() >= TOUCH_EVERY) {
+            *touched = Some(Instant::now());
+            if let (false, Some(runtime), link) = (link.tell(&Request::Touch), &self.0.runtime, link.clone())
+            {
+                runtime.spawn(async move { link.ask(&Request::Touch).await.map(drop) });
+            }
+        }
+    }
+}
+
+fn not_regular() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "it is a FIFO, socket or device, not a file")
+}
+
+pub(crate) fn names_a_folder(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b"/")
+}
+
+/// The name that a copy takes inside a folder. `dir/.` means its contents, as to `cp`.
+pub(crate) fn copied_name(source: &Path) -> &Path {
+    if source.as_os_str().as_encoded_bytes().ends_with(b"/.") { Path::new(".") } else { split(source).1 }
+}
+
+/// A file on its way into a workspace. Dropped unfinished, it leaves nothing.
+pub struct Upload {
+    workspace: Workspace,
+    file: File,
+    draft: PathBuf,
+    target: PathBuf,
+}
+
+impl Upload {
+    /// Puts the file in its place.
+    pub fn finish(self) -> Result<()> {
+        let root = &self.workspace.0.root;
+        root.rename(&self.draft, root, &self.target).doing("write", &self.target)
+    }
+}
+
+impl Write for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.workspace.touch();
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let _ = self.workspace.0.root.remove_file(&self.draft);
+    }
+}

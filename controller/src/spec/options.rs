@@ -1,0 +1,200 @@
+//! What a caller asks for: any part of a spec. The same type is the command line's flags and the API's JSON.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use napbox_watchdog::rules::HostRule;
+use serde::{Deserialize, Serialize};
+
+use super::{Cpus, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout, User};
+use crate::error::{Error, Result};
+
+/// The options of a sandbox. What is left out means its default to `create`, and no change to `update`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Sandbox", about = None, long_about = None)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Options {
+    /// One of python, node, bun, deno, bash, node-python (the default), media or browser
+    #[arg(long, conflicts_with = "image")]
+    pub runtime: Option<Runtime>,
+    /// Any other image
+    #[arg(long, value_name = "REF")]
+    pub image: Option<String>,
+    /// Memory, with no swap (default 512m)
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// CPUs, whole or not (default 1)
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<Cpus>,
+    /// Processes and threads (default 512)
+    #[arg(long, value_name = "N")]
+    pub pids: Option<u32>,
+    /// The size of /dev/shm (default 64m)
+    #[arg(long, value_name = "SIZE")]
+    pub shm: Option<Size>,
+    /// A soft limit on workspace, home and temporary folders together (default 10g)
+    #[arg(long, value_name = "SIZE")]
+    pub disk: Option<Size>,
+    /// Stop when nothing has run for this long, or off. An open shell or a background process counts as
+    /// running (default 5m)
+    #[arg(long, value_name = "D")]
+    pub idle: Option<Timeout>,
+    /// Stop this long after creation once nothing runs, and one idle timeout later whatever runs; or off
+    /// (default 1h)
+    #[arg(long, value_name = "D")]
+    pub lifetime: Option<Timeout>,
+    /// Time between TERM and KILL at a stop (default 10s)
+    #[arg(long, value_name = "D")]
+    pub grace: Option<Span>,
+    /// Leave the deadlines to `napbox sweep`
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub no_self_stop: Option<bool>,
+    /// One of none (the default), filtered or open
+    #[arg(long, value_name = "MODE")]
+    pub network: Option<Network>,
+    /// A host that a filtered network may reach: a name, *.suffix or an address, with an optional :port
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub allow: Vec<HostRule>,
+    /// A host that it may not reach, whatever is allowed
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub deny: Vec<HostRule>,
+    /// Make the root filesystem read-only
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub read_only: Option<bool>,
+    /// Who commands run as: sandbox (the default), or root with no capability
+    #[arg(long)]
+    pub user: Option<User>,
+    /// A folder of your own to use as the workspace; it is never deleted
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// A host path to show inside, read-only unless it ends in :rw
+    #[arg(long = "mount", value_name = "SRC:DST[:rw]")]
+    pub mounts: Vec<Mount>,
+    /// A variable for every command
+    #[arg(long, value_name = "K=V")]
+    #[serde(with = "as_map")]
+    pub env: Vec<Pair>,
+    /// A variable to remove, where the others are kept
+    #[arg(long, value_name = "K")]
+    pub unset_env: Vec<String>,
+    /// A label of your own, by which to select sandboxes
+    #[arg(long = "label", value_name = "K=V")]
+    #[serde(with = "as_map")]
+    pub labels: Vec<Pair>,
+    /// A package to have installed; a prefix of pip:, npm: or system: picks the manager
+    #[arg(long, value_name = "PKG")]
+    pub install: Vec<Package>,
+}
+
+macro_rules! setters {
+    ($($field:ident: $type:ty,)*) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](Self#structfield.", stringify!($field), ").")]
+        pub fn $field(self, value: impl Into<$type>) -> Self {
+            Self { $field: Some(value.into()), ..self }
+        }
+    )*};
+}
+
+impl Options {
+    /// No options: every default.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        runtime: Runtime, image: String, memory: Size, cpus: Cpus, shm: Size, disk: Size, idle: Timeout,
+        lifetime: Timeout, grace: Span, no_self_stop: bool, network: Network, read_only: bool, user: User,
+        workspace: PathBuf,
+    }
+
+    /// Sets the limit on processes and threads.
+    pub fn pids(self, count: u32) -> Self {
+        Self { pids: Some(count), ..self }
+    }
+
+    /// Adds a variable.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.push(Pair(name.into(), value.into()));
+        self
+    }
+
+    /// Adds a package.
+    pub fn install(mut self, package: Package) -> Self {
+        self.install.push(package);
+        self
+    }
+
+    /// The image or runtime that is named, if any.
+    pub fn source(&self) -> Option<Source> {
+        self.image.clone().map(Source::Image).or(self.runtime.map(Source::Runtime))
+    }
+
+    /// `base` with these options laid over it.
+    pub(crate) fn over(&self, mut base: Spec) -> Result<Spec> {
+        fn replaced<T: Clone + Ord>(base: &mut std::collections::BTreeSet<T>, given: &[T]) {
+            if !given.is_empty() {
+                *base = given.iter().cloned().collect();
+            }
+        }
+        if self.runtime.is_some() && self.image.is_some() {
+            return Err(Error::invalid("both a runtime and an image are named").fix("keep one"));
+        }
+        if self.runtime == Some(Runtime::Browser) && base.source.runtime() != self.runtime {
+            base.memory = base.memory.max(Size::gib(2));
+            (base.shm, base.pids) = (base.shm.max(Size::mib(512)), base.pids.max(1024));
+        }
+        let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
+        let implied = (has_rules && base.network == Network::None).then_some(Network::Filtered);
+        base.network = self.network.or(implied).unwrap_or(base.network);
+        if base.network != Network::Filtered {
+            (base.allow, base.deny) = Default::default();
+        }
+        base.source = self.source().unwrap_or(base.source);
+        base.packages.retain(|package| package.fits(&base.source));
+        let packages: Vec<_> =
+            self.install.iter().map(|it| it.resolve(&base.source)).collect::<Result<_>>()?;
+        self.mounts.iter().try_for_each(Mount::check)?;
+        replaced(&mut base.packages, &packages);
+        replaced(&mut base.allow, &self.allow);
+        replaced(&mut base.deny, &self.deny);
+        replaced(&mut base.mounts, &self.mounts);
+        base.env.retain(|name, _| !self.unset_env.contains(name));
+        base.env.extend(as_map::collect(&self.env));
+        base.labels.extend(as_map::collect(&self.labels));
+        let spec = Spec {
+            memory: self.memory.unwrap_or(base.memory),
+            cpus: self.cpus.unwrap_or(base.cpus),
+            pids: self.pids.unwrap_or(base.pids),
+            shm: self.shm.unwrap_or(base.shm),
+            disk: self.disk.unwrap_or(base.disk),
+            idle: self.idle.unwrap_or(base.idle),
+            lifetime: self.lifetime.unwrap_or(base.lifetime),
+            grace: self.grace.unwrap_or(base.grace),
+            read_only: self.read_only.unwrap_or(base.read_only),
+            user: self.user.unwrap_or(base.user),
+            workspace: self.workspace.clone().or(base.workspace),
+            self_stop: self.no_self_stop.map_or(base.self_stop, |off| !off),
+            ..base
+        };
+        spec.check().map(|()| spec)
+    }
+}
+
+/// Pairs are a list on the command line and an object in JSON.
+mod as_map {
+    use serde::{Deserializer, Serializer};
+
+    use super::{BTreeMap, Deserialize, Pair, Serialize};
+
+    pub fn collect(pairs: &[Pair]) -> BTreeMap<String, String> {
+        pairs.iter().cloned().map(|Pair(key, value)| (key, value)).collect()
+    }
+
+    pub fn serialize<S: Serializer>(pairs: &[Pair], serializer: S) -> Result<S::Ok, S::Error> {
+        collect(pairs).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Pair>, D::Error> {
+        Ok(BTreeMap::deserialize(deserializer)?.into_iter().map(|(key, value)| Pair(key, value)).collect())
+    }
+}

@@ -1,0 +1,202 @@
+//! The small things that users type: names, keywords, pairs and mounts.
+
+use std::{
+    fmt,
+    path::{Component, Path, PathBuf},
+    str::FromStr,
+};
+
+use super::{HOME, WORKSPACE, WORKSPACE_ALIAS};
+use crate::error::{Error, Result};
+
+/// Gives types the same form in JSON as on the command line.
+macro_rules! as_text {
+    ($($type:ty),*) => {$(
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )*};
+}
+pub(crate) use as_text;
+
+/// An enum of words, read in either letter case. An unknown word's error lists the known ones.
+macro_rules! keywords {
+    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $type {
+            $($(#[$variant_doc])* $variant,)*
+        }
+
+        impl $type {
+            /// Every value.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The word for it.
+            pub const fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                Self::ALL.iter().copied().find(|it| it.as_str().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+                    $crate::Error::invalid(format!("unknown {} {text:?}", stringify!($type).to_lowercase()))
+                        .fix(format!("use one of {}", [$($word),*].join(", ")))
+                })
+            }
+        }
+
+        $crate::spec::as_text!($type);
+    };
+}
+pub(crate) use keywords;
+
+keywords! {
+    /// What a sandbox can reach.
+    Network {
+        /// Only its own loopback.
+        None = "none",
+        /// The allowed hosts, through an HTTP and HTTPS proxy.
+        Filtered = "filtered",
+        /// All that the engine's default network can.
+        Open = "open",
+    }
+}
+
+keywords! {
+    /// Who commands run as.
+    User {
+        /// An unprivileged user whose files the caller owns.
+        Sandbox = "sandbox",
+        /// Uid 0, with no capability.
+        Root = "root",
+    }
+}
+
+const MAX_NAME: usize = 64;
+
+/// Names go into paths and container names, so they are plain.
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain && name.starts_with(char::is_alphanumeric) && name.len() <= MAX_NAME && !name.contains("..") {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(2 * MAX_NAME).collect();
+    Err(Error::invalid(format!("{shown:?} is not a valid name")).fix(format!(
+        "use up to {MAX_NAME} letters, digits, '-', '_' or single '.', starting with a letter or digit"
+    )))
+}
+
+/// Linux's limit on one argument or variable.
+const MAX_VARIABLE: usize = (128 << 10) - 2;
+
+pub(crate) fn check_variable(name: &str, value: &str) -> Result<()> {
+    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+        return Err(Error::invalid(format!("{name:?} cannot be a variable"))
+            .fix("give a name with no '=', and no NUL"));
+    }
+    if name.len() + value.len() > MAX_VARIABLE {
+        return Err(Error::invalid(format!("the variable {name} is over 128 KiB")).fix("pass it in a file"));
+    }
+    Ok(())
+}
+
+/// `KEY=VALUE`, as typed for a variable or a label.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pair(pub String, pub String);
+
+impl FromStr for Pair {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or_else(|| {
+            Error::invalid(format!("{text:?} is not KEY=VALUE")).fix("give a name, then '=', then the value")
+        })?;
+        Ok(Self(key.into(), value.into()))
+    }
+}
+
+/// A file or folder of the host's, seen inside a sandbox: `SRC:DST`, or `SRC:DST:rw`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mount {
+    /// The path on the host.
+    pub source: PathBuf,
+    /// The absolute path inside.
+    pub target: PathBuf,
+    /// Whether commands may change it.
+    pub writable: bool,
+}
+
+impl Mount {
+    pub(super) fn check(&self) -> Result<()> {
+        let target = &self.target;
+        if !target.is_absolute() || target.components().any(|part| part == Component::ParentDir) {
+            return Err(Error::invalid(format!("cannot mount at {}", target.display()))
+                .fix("give an absolute path with no '..', like ./data:/data"));
+        }
+        let hides_ours =
+            [WORKSPACE, WORKSPACE_ALIAS, HOME].iter().any(|ours| Path::new(ours).starts_with(target));
+        if hides_ours || ["/.napbox", "/proc"].iter().any(|ours| target.starts_with(ours)) {
+            return Err(Error::invalid(format!(
+                "a mount at {} would hide what napbox needs",
+                target.display()
+            ))
+            .fix("choose another path, or give your own workspace with --workspace DIR"));
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Mount {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (paths, writable) = match text.rsplit_once(':') {
+            Some((paths, mode)) if ["rw", "ro"].contains(&&*mode.to_lowercase()) => {
+                (paths, mode.to_lowercase() == "rw")
+            }
+            _ => (text, false),
+        };
+        let (source, target) =
+            paths.rsplit_once(':').filter(|(source, _)| !source.is_empty()).ok_or_else(|| {
+                Error::invalid(format!("{text:?} is not a mount"))
+                    .fix("write SRC:DST, or SRC:DST:rw to allow writing")
+            })?;
+        let mount =
+            Self { source: source.into(), target: Path::new(target).components().collect(), writable };
+        mount.check().map(|()| mount)
+    }
+}
+
+impl fmt::Display for Mount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}:{}{}",
+            self.source.display(),
+            self.target.display(),
+            if self.writable { ":rw" } else { "" }
+        )
+    }
+}
+
+as_text!(Mount);

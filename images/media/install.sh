@@ -1,0 +1,2 @@
+# shellcheck shell=sh
+install_system ffmpeg libvips-tools
