@@ -1,0 +1,5 @@
+mod commands;
+mod detached;
+mod files;
+mod lifecycle;
+mod one_off;

@@ -1,0 +1,148 @@
+//! Engines and hosts that this machine lacks, played by a mock in front of the real one.
+
+use crate::{
+    mock::{Meddle, meddling_engine},
+    world::World,
+};
+
+fn behind(decide: impl Fn(&str) -> Meddle + Send + Sync + 'static) -> (World, crate::mock::Seen) {
+    let mut world = World::new();
+    let seen = meddling_engine(&world.path("engine"), decide);
+    world.set("NAPBOX_ENGINE", world.path("engine").display());
+    (world, seen)
+}
+
+fn on(path: &'static str, from: &'static str, to: &'static str) -> impl Fn(&str) -> Meddle {
+    move |line| if line.contains(path) { Meddle::Response(from, to) } else { Meddle::Pass }
+}
+
+fn pong(version: &str) -> Meddle {
+    Meddle::Answer(format!("HTTP/1.1 200 OK\r\nApi-Version: {version}\r\nContent-Length: 2\r\n\r\nOK"))
+}
+
+#[test]
+fn the_api_version_is_the_newest_that_both_speak() {
+    let empty = || Meddle::Answer(crate::mock::response(200, "[]"));
+    for (offered, used) in [("1.41", "/v1.41/"), ("1.44", "/v1.44/"), ("1.999", "/v1.5")] {
+        let (world, seen) = behind(move |line| if line.contains("_ping") { pong(offered) } else { empty() });
+        world.ok("napbox ls");
+        let seen = seen.lock().unwrap();
+        assert!(seen[0].starts_with("GET /_ping") || seen[0].starts_with("HEAD /_ping"), "{seen:?}");
+        assert!(seen[1].contains(used), "{seen:?}");
+    }
+    behind(|_| pong("1.40")).0.fails("napbox ls", 1, &["API 1.40", "upgrade"]);
+}
+
+#[test]
+fn podmans_own_states_are_understood() {
+    let (world, _) = behind(on("/json", r#":"exited""#, r#":"stopped""#));
+    world.ok("napbox create job --runtime bash; napbox stop job; napbox sweep");
+    assert_eq!(world.json("napbox ls --json")[0]["state"], "stopped");
+    let (world, _) = behind(on("/json", r#":"running""#, r#":"stopping""#));
+    assert_eq!(world.ok("napbox create job --runtime bash >/dev/null; napbox sweep"), "nothing to do");
+}
+
+#[test]
+fn a_command_in_a_running_sandbox_and_a_warm_run_ask_nothing_of_the_engine() {
+    let (world, seen) = behind(|_| Meddle::Pass);
+    world.ok("napbox create job --runtime bash --env PRIVATE=value; napbox run -e 1");
+    assert!(!std::mem::take(&mut *seen.lock().unwrap()).concat().contains("PRIVATE"));
+    world.ok("napbox exec job true; napbox run -e 1");
+    assert_eq!(*seen.lock().unwrap(), [""; 0]);
+}
+
+#[test]
+fn limits_that_would_be_ignored_are_refused_unless_waived() {
+    let (world, _) = behind(on("/info", r#""MemoryLimit":true"#, r#""MemoryLimit":false"#));
+    world.fails(
+        "napbox create job --runtime bash",
+        1,
+        &["cannot enforce limits on memory", "NAPBOX_NO_LIMITS"],
+    );
+    assert_eq!(world.leftovers(), "");
+    assert_eq!(
+        world.json("NAPBOX_NO_LIMITS=1 napbox create job --runtime bash --json")["limits_enforced"],
+        false
+    );
+}
+
+#[test]
+fn under_selinux_our_mounts_are_relabelled_and_the_users_are_not() {
+    let (world, seen) =
+        behind(on("/info", r#""SecurityOptions":["#, r#""SecurityOptions":["name=selinux","#));
+    world.ok("mkdir data; napbox create job --runtime bash --mount data:/data; napbox exec job true");
+    let create =
+        seen.lock().unwrap().iter().find(|request| request.contains("/containers/create")).unwrap().clone();
+    assert!(
+        create.contains(":/workspace:rw,z")
+            && create.contains(":/.napbox:ro,z")
+            && create.contains(r#""Target":"/data""#),
+        "{create}"
+    );
+}
+
+#[test]
+fn an_engine_that_sees_other_files_is_an_error_and_no_empty_workspace() {
+    // Over there a path may be missing, or hold something else.
+    for (here, there) in [("/sandboxes/job/", "/sandboxes/nowhere/"), ("/job/control", "/job/home")] {
+        let (world, _) = behind(move |_| Meddle::Request(here, there));
+        world.fails("napbox create job --runtime bash", 1, &["does not see this machine's files"]);
+        assert_eq!((world.containers(), world.leftovers()), (vec![], String::new()));
+    }
+}
+
+#[test]
+fn the_relay_takes_over_where_the_socket_does_not_cross() {
+    let world = World::with_job("");
+    let ran = world.sh("rm $NAPBOX_HOME/sandboxes/job/control/socket; napbox -v exec job echo hi");
+    assert!(ran.stdout == "hi" && ran.stderr.contains("opening a relay"), "{ran:?}");
+}
+
+#[test]
+fn a_pull_carries_the_users_credentials() {
+    use base64::Engine;
+    let refuse = || Meddle::Answer(crate::mock::response(404, r#"{"message":"no such image"}"#));
+    let (mut world, seen) =
+        behind(move |line| if line.contains("/images/create") { refuse() } else { Meddle::Pass });
+    world.write("config.json", r#"{"auths":{"registry.test":{"auth":"YWRhOmh1c2g="}}}"#);
+    world.set("DOCKER_CONFIG", world.path("").display());
+    world.fails("napbox create job --image registry.test/app", 1, &["cannot pull"]);
+    let requests = seen.lock().unwrap().concat();
+    let header = requests.lines().find_map(|line| line.strip_prefix("x-registry-auth: ")).unwrap();
+    let login = String::from_utf8(base64::prelude::BASE64_URL_SAFE.decode(header).unwrap()).unwrap();
+    assert!(
+        requests.contains("tag=latest") && login.contains(r#""username":"ada","password":"hush""#),
+        "{login}"
+    );
+}
+
+#[test]
+fn an_engine_restart_costs_only_the_container() {
+    let mut world = World::new();
+    let root = world.path("d").display().to_string();
+    // In a network namespace of its own, or it would delete the main engine's bridge.
+    let start = format!(
+        "exec unshare --net dockerd --data-root {root}/data --exec-root {root}/run --pidfile {root}.pid -H unix://{root}.sock \
+         --bridge none --iptables=false --containerd-namespace napbox-test --containerd-plugins-namespace napbox-test-plugins 2>>{root}.log"
+    );
+    let tags = world.ok("docker images napbox/bash --format '{{.Repository}}:{{.Tag}}' | xargs");
+    world.ok(&format!("docker save {tags} >image.tar"));
+    world.set("DOCKER_HOST", format!("unix://{root}.sock"));
+    let boot = |world: &World| {
+        let engine = world.spawn(&start);
+        crate::world::eventually("the engine answers", || world.sh("docker version").code == 0);
+        engine
+    };
+    let halt = |mut engine: crate::world::Background| {
+        world.ok(&format!("kill {}", engine.child.id()));
+        engine.code();
+    };
+    let engine = boot(&world);
+    world.ok("docker load <image.tar; napbox create job --runtime bash; napbox exec job 'echo kept >file'");
+    halt(engine);
+    world.fails("napbox exec job true", 125, &["no container engine answers"]);
+    let engine = boot(&world);
+    let result = (world.stop_reason("job"), world.sh("napbox exec job cat file; napbox rm job").stdout);
+    halt(engine);
+    assert_eq!(result, ("requested".into(), "kept\njob".into()));
+}

@@ -1,0 +1,23 @@
+//! The real binaries on a real engine. `scripts/test` readies the host and runs these.
+//!
+//! `contract` holds what must work on every engine, transport and isolation level, and is run on each.
+//! The other modules need Docker as root.
+
+mod contract;
+mod deadlines;
+mod disk;
+mod engines;
+mod host;
+mod input;
+mod limits;
+mod mock;
+mod network;
+mod operations;
+mod packages;
+mod races;
+mod rebuilds;
+mod runs;
+mod runtimes;
+mod standalone;
+mod terminal;
+mod world;

@@ -1,0 +1,239 @@
+//! One test's own state folder, and a shell with `napbox` on its path.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, ChildStdout, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use napbox::{Fleet, Settings};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub struct World {
+    root: TempDir,
+    pub home: PathBuf,
+    pub env: Vec<(String, String)>,
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn binary() -> PathBuf {
+    env::var_os("NAPBOX_TEST_BINARY").map_or(env!("CARGO_BIN_EXE_napbox").into(), PathBuf::from)
+}
+
+impl World {
+    pub fn new() -> Self {
+        let root = tempfile::Builder::new().prefix("napbox-test-").tempdir().unwrap();
+        fs::create_dir(root.path().join("work")).unwrap();
+        fs::write(root.path().join("config.toml"), "").unwrap();
+        Self { home: root.path().join("state"), root, env: Vec::new() }
+    }
+
+    /// A world with the running sandbox `job`.
+    pub fn with_job(options: &str) -> Self {
+        let world = Self::new();
+        let runtime =
+            if options.contains("--runtime") || options.contains("--image") { "" } else { "--runtime bash" };
+        world.ok(&format!("napbox create job {runtime} {options}"));
+        world
+    }
+
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.env.push((name.into(), value.to_string()));
+    }
+
+    /// A path in the folder that scripts run in.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join("work").join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("bash");
+        command
+            .args(["-c", &format!("set -eo pipefail; {script}")])
+            .current_dir(self.path(""))
+            .stdin(Stdio::null());
+        command
+            .env("PATH", format!("{}:{}", binary().parent().unwrap().display(), env::var("PATH").unwrap()));
+        command.env("NAPBOX_HOME", &self.home).env("NAPBOX_CONFIG", self.root.path().join("config.toml"));
+        command.envs(self.env.clone());
+        command
+    }
+
+    pub fn sh(&self, script: &str) -> Ran {
+        let output = self.command(script).output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
+        Ran {
+            code: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    /// The output of a script that has to succeed.
+    #[track_caller]
+    pub fn ok(&self, script: &str) -> String {
+        let ran = self.sh(script);
+        assert_eq!(ran.code, 0, "{script}\n{ran:#?}");
+        ran.stdout
+    }
+
+    /// Checks that a script exits with `code`, and says all of `words` on standard error.
+    #[track_caller]
+    pub fn fails(&self, script: &str, code: i32, words: &[&str]) -> Ran {
+        let ran = self.sh(script);
+        assert!(ran.code == code && words.iter().all(|word| ran.stderr.contains(word)), "{script}\n{ran:#?}");
+        ran
+    }
+
+    #[track_caller]
+    pub fn json(&self, script: &str) -> Value {
+        let ran = self.sh(script);
+        serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{script}\n{ran:#?}"))
+    }
+
+    pub fn info(&self, name: &str) -> Value {
+        self.json(&format!("napbox inspect {name} --json"))
+    }
+
+    pub fn container(&self, name: &str) -> String {
+        self.info(name)["container_id"].as_str().unwrap().into()
+    }
+
+    /// The outcome of `napbox ARGUMENTS`, a create or an update.
+    #[track_caller]
+    pub fn outcome(&self, arguments: &str) -> String {
+        let result = self.json(&format!("napbox --json {arguments}"));
+        result["outcome"].as_str().unwrap_or_else(|| panic!("{arguments}: {result}")).into()
+    }
+
+    /// Waits for the sandbox to stop, and returns the reason.
+    #[track_caller]
+    pub fn stop_reason(&self, name: &str) -> String {
+        eventually("the sandbox stops", || self.info(name)["state"] != "running");
+        self.info(name)["stop_reason"].as_str().unwrap().into()
+    }
+
+    /// The command lines of the processes in `job`, but for the watchdog's and the one that looks.
+    pub fn processes(&self) -> String {
+        self.ok(r#"napbox exec job 'for p in /proc/[0-9]*; do tr "\0" " " <$p/cmdline; echo; done 2>/dev/null' | grep -v -e napbox -e cmdline -e '^$' || true"#)
+    }
+
+    /// The ids of this scope's containers, as the engine lists them.
+    pub fn containers(&self) -> Vec<String> {
+        use sha2::Digest;
+        let home = self.home.canonicalize().unwrap_or_default();
+        let hash = sha2::Sha256::digest(format!("{}\0", home.display()));
+        let scope: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}"))
+            .stdout
+            .lines()
+            .map(Into::into)
+            .collect()
+    }
+
+    /// What the state folder holds besides caches and empty areas.
+    pub fn leftovers(&self) -> String {
+        self.ok("find \"$NAPBOX_HOME\" -mindepth 2 -maxdepth 2 -not -path '*/bin/*' -not -path '*/packages/*' 2>/dev/null || true")
+    }
+
+    pub fn spawn(&self, script: &str) -> Background {
+        let mut child = self
+            .command(script)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        Background { stdout: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::load().unwrap();
+        settings.home = self.home.clone();
+        settings
+    }
+
+    pub fn fleet(&self) -> Fleet {
+        Fleet::open(self.settings()).unwrap()
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.env
+            .retain(|(name, _)| !["NAPBOX_ENGINE", "NAPBOX_HOST", "NAPBOX_CONFIG"].contains(&name.as_str()));
+        let containers = self.containers();
+        if !containers.is_empty() {
+            self.sh(&format!("docker rm -f {}", containers.join(" ")));
+        }
+        self.sh(
+            "[ ! -d \"$NAPBOX_HOME/packages\" ] || napbox sweep --packages-older-than 0s; chmod -R u+rwX ..",
+        );
+    }
+}
+
+/// A script that runs beside the test, and is killed with it.
+pub struct Background {
+    pub child: Child,
+    pub stdout: BufReader<ChildStdout>,
+}
+
+impl Background {
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.stdout.read_line(&mut line).unwrap();
+        line.trim_end().into()
+    }
+
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        let _ = rustix::process::kill_process_group(rustix::process::Pid::from_child(&self.child), signal);
+    }
+
+    pub fn code(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if self.child.try_wait().unwrap().is_none() {
+            self.signal(rustix::process::Signal::KILL);
+            self.code();
+        }
+    }
+}
+
+/// Waits for something that has to happen. The limit is no measure of speed, only the end of waiting.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(60), "timed out waiting until {what}");
+        pause(100);
+    }
+}
+
+pub fn pause(millis: u64) {
+    thread::sleep(Duration::from_millis(millis));
+}
+
+/// A field of `/proc/PID/status`, as a number.
+pub fn process_status(pid: impl std::fmt::Display, field: &str) -> u64 {
+    let status = fs::read_to_string(Path::new("/proc").join(pid.to_string()).join("status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+}
