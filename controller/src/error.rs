@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure of napbox's own. A command that ran and failed is a result, not an error.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[error("{message}{}", fix.as_ref().map_or(String::new(), |fix| format!("; {fix}")))]
 pub struct Error {
     /// What kind of failure it is.
@@ -23,6 +24,7 @@ pub struct Error {
 
 /// The kinds of [`Error`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -58,6 +60,16 @@ pub enum ErrorKind {
     TooLarge,
     /// `max_sandboxes` or `min_free_disk` forbids another sandbox.
     HostFull,
+    /// Hardware isolation is required, and cannot be had.
+    IsolationRequired,
+    /// The isolation level that was asked for is not available here.
+    IsolationUnavailable,
+    /// A server got no key, or a wrong one.
+    Unauthorized,
+    /// A server's policy forbids the request.
+    Forbidden,
+    /// A server's queue is full.
+    TooManyRequests,
     /// A file on the host could not be read or written.
     Io,
 }

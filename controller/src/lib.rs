@@ -35,8 +35,12 @@ mod engine;
 mod error;
 mod fleet;
 pub mod host;
+#[cfg(feature = "cli")]
+mod mcp;
 mod notice;
 mod sandbox;
+#[cfg(feature = "cli")]
+mod server;
 mod settings;
 mod spec;
 
@@ -50,8 +54,8 @@ pub use crate::{
     code::{Code, Fetched, Place, Ran, Run, Running, Stage},
     error::{Error, ErrorKind, Result},
     fleet::{
-        Action, CommandState, CommandSummary, Created, Fleet, FleetEvent, Info, Outcome, Sandbox, State,
-        Sweep, Swept,
+        Action, Capability, Checkpoint, CommandState, CommandSummary, Created, Fleet, FleetEvent, Info,
+        Outcome, Sandbox, State, Sweep, Swept,
     },
     notice::Notice,
     sandbox::{
@@ -60,8 +64,8 @@ pub use crate::{
     },
     settings::{Setting, Settings, Transport},
     spec::{
-        Cpus, Language, Manager, Mount, Network, Options, Package, Pair, Runtime, Size, Source, Span, Spec,
-        Timeout, User,
+        Cpus, Isolation, Language, Manager, Mount, Network, Options, Package, Pair, Runtime, Size, Source,
+        Span, Spec, Timeout, User,
     },
 };
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::{
     error::{Doing, Error, Result},
-    spec::{Size, Timeout, keywords},
+    spec::{Cpus, Isolation, Network, Size, Timeout, keywords},
 };
 
 keywords! {
@@ -90,6 +90,42 @@ settings! {
     min_free_disk: Option<Size> = None,
     /// How long a sweep keeps a retired workspace. Off keeps it for ever.
     workspace_retention: Timeout = Timeout::Off,
+    /// The isolation level of sandboxes that name none.
+    isolation: Isolation = Isolation::Container,
+    /// Whether every sandbox must have hardware isolation.
+    require_isolation: bool = false,
+    /// Whether microVMs run under software emulation. This is for tests, and is no hardware isolation.
+    emulate_microvm: bool = false,
+    /// The most that an imported checkpoint may unpack to.
+    max_import: Size = Size::gib(20),
+    /// How many one-off runs and creations a server does at once for each key.
+    max_runs: usize = 16,
+    /// How many more may wait.
+    max_queue: usize = 256,
+    /// How long a server keeps an isol8 session that nobody uses.
+    session_expiry: Timeout = Duration::from_secs(3600).into(),
+    /// The most memory that a client may ask for.
+    policy_memory: Size = Size::gib(2),
+    /// The most CPUs.
+    policy_cpus: Cpus = Cpus::whole(2),
+    /// The most processes and threads.
+    policy_pids: u32 = 2048,
+    /// The most disk.
+    policy_disk: Size = Size::gib(10),
+    /// The longest idle timeout.
+    policy_idle: Timeout = Duration::from_secs(3600).into(),
+    /// The longest lifetime.
+    policy_lifetime: Timeout = Duration::from_secs(24 * 3600).into(),
+    /// The longest timeout of a one-off run.
+    policy_timeout: Timeout = Duration::from_secs(3600).into(),
+    /// How many named sandboxes and sessions each key may have, and as many checkpoints.
+    policy_sandboxes: usize = 32,
+    /// The images that a client may name besides the runtimes. A final `*` matches anything.
+    policy_images: Vec<String> = Vec::new(),
+    /// The widest network. Short of `open`, a filter reaches public addresses only.
+    policy_network: Network = Network::Filtered,
+    /// The host's folders at or below which a client may mount.
+    policy_paths: Vec<PathBuf> = Vec::new(),
     /// The name server that a filtered network's proxy asks, in place of the host's.
     dns: Option<IpAddr> = None,
     /// The Debian mirror that `setup` bootstraps from, in place of the host's.
@@ -149,6 +185,10 @@ impl Settings {
                 toml::Value::String(text) => text,
                 toml::Value::Integer(number) => number.to_string(),
                 toml::Value::Boolean(flag) => flag.to_string(),
+                toml::Value::Float(number) => number.to_string(),
+                toml::Value::Array(items) if items.iter().all(toml::Value::is_str) => {
+                    items.iter().filter_map(toml::Value::as_str).collect::<Vec<_>>().join(",")
+                }
                 other => {
                     return Err(Error::invalid(format!("{source}: {key} is a TOML {}", other.type_str()))
                         .fix("write each setting at the top level, like idle = \"5m\""));
@@ -193,7 +233,7 @@ macro_rules! plain_values {
         }
     )*};
 }
-plain_values!(String, usize, IpAddr, Size, Timeout, Transport);
+plain_values!(String, usize, u32, Cpus, Isolation, Network, IpAddr, Size, Timeout, Transport);
 
 impl Value for bool {
     fn read(text: &str) -> Result<Self, String> {
@@ -216,6 +256,15 @@ impl Value for PathBuf {
     }
     fn show(&self) -> Option<String> {
         Some(self.display().to_string())
+    }
+}
+
+impl<T: Value> Value for Vec<T> {
+    fn read(text: &str) -> Result<Self, String> {
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(T::read).collect()
+    }
+    fn show(&self) -> Option<String> {
+        self.iter().filter_map(T::show).reduce(|list, item| format!("{list},{item}"))
     }
 }
 

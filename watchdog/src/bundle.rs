@@ -24,7 +24,7 @@ pub struct Bundle {
 }
 
 /// One name in a [`Bundle`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Item {
     /// A file's mode and contents.
     File(u32, ByteBuf),

@@ -35,6 +35,8 @@ pub enum Request {
     Kill(CommandId, Option<i32>),
     /// Connects to a loopback port. After [`Reply::Done`] the connection carries raw bytes.
     Connect(u16),
+    /// Holds every process still for as long as the connection lasts. Answered by [`Reply::Done`] once they are.
+    Freeze,
     /// Takes a spare for as long as the connection lasts. Answered by [`Reply::Done`] or [`Reply::Taken`].
     Claim {
         /// Set by the spare's creator, who is served before anyone else.

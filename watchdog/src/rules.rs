@@ -47,8 +47,10 @@ impl Rules {
     /// Whether a permitted name may lead to `address`: a private one has to be listed itself.
     pub fn permits_address(&self, address: IpAddr, port: u16) -> bool {
         let host = Host::Address(address.to_canonical());
-        let listed = self.allow.iter().any(|rule| rule.pattern != Pattern::Any && rule.matches(&host, port));
-        (listed || is_public(address)) && !any_matches(&self.deny, &host, port)
+        let lists = |rules: &[HostRule]| {
+            rules.iter().any(|rule| rule.address().is_some() && rule.matches(&host, port))
+        };
+        (lists(&self.allow) || is_public(address)) && !lists(&self.deny)
     }
 }
 
@@ -109,7 +111,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// A host name, `*.suffix`, `*` or an address, with an optional `:port`.
+/// A host name, `*.suffix`, `*` or an address, with an optional `:port`; or a `/regular expression/`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostRule {
@@ -121,14 +123,23 @@ pub struct HostRule {
 enum Pattern {
     Any,
     Below(String),
+    /// A regular expression, which has to match somewhere in the host that is asked for.
+    Regex(String),
     Exactly(Host),
 }
 
 impl HostRule {
+    /// The address that it names, if it names just one.
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Pattern::Exactly(Host::Address(address)) = self.pattern { Some(address) } else { None }
+    }
     fn matches(&self, host: &Host, port: u16) -> bool {
         self.port.is_none_or(|only| only == port)
             && match (&self.pattern, host) {
                 (Pattern::Any, _) => true,
+                (Pattern::Regex(source), _) => {
+                    regex(source).is_ok_and(|regex| regex.is_match(&host.to_string()))
+                }
                 (Pattern::Below(suffix), Host::Name(name)) => {
                     name.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.'))
                 }
@@ -138,10 +149,20 @@ impl HostRule {
     }
 }
 
+fn regex(source: &str) -> Result<regex_lite::Regex, regex_lite::Error> {
+    regex_lite::RegexBuilder::new(source).case_insensitive(true).size_limit(1 << 18).build()
+}
+
 impl FromStr for HostRule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(source) = text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
+            let rule = Self { pattern: Pattern::Regex(source.into()), port: None };
+            return regex(source)
+                .map(|_| rule)
+                .map_err(|error| format!("{text} is not a regular expression: {error}"));
+        }
         let parse = || {
             let (host, port) = split_port(text.trim())?;
             let pattern = match (host, host.strip_prefix("*.").map(Host::parse)) {
@@ -163,6 +184,7 @@ impl fmt::Display for HostRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.pattern {
             Pattern::Any => f.write_str("*")?,
+            Pattern::Regex(source) => write!(f, "/{source}/")?,
             Pattern::Below(suffix) => write!(f, "*.{suffix}")?,
             Pattern::Exactly(host) => write!(f, "{host}")?,
         }

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgAction, Args, Parser, Subcommand};
 
-use crate::{CommandId, Language, Options, Pair, Runtime, Size, Sweep, Timeout, host::Setup};
+use crate::{CommandId, Language, Options, Pair, Runtime, Size, Sweep, Timeout, host::Setup, server::Serve};
 
 /// Sandboxes that stop themselves.
 #[derive(Parser)]
@@ -28,6 +28,12 @@ pub struct Cli {
     /// The engine's socket or address
     #[arg(long, global = true, value_name = "ADDRESS", help_heading = "General")]
     pub engine: Option<String>,
+    /// Work on this napbox server instead: http://HOST:PORT, https://… or unix://PATH
+    #[arg(long, global = true, env = "NAPBOX_HOST", value_name = "URL", help_heading = "General")]
+    pub host: Option<String>,
+    /// The key for --host, or for serve to accept
+    #[arg(long, global = true, env = "NAPBOX_KEY", hide_env_values = true, help_heading = "General")]
+    pub key: Vec<String>,
     /// Say what is being done; twice for more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "General")]
     pub verbose: u8,
@@ -100,6 +106,13 @@ Examples:
         /// NAME:PATH, or a path here
         destination: String,
     },
+    /// Make an independent copy of a sandbox, which carries on meanwhile
+    Fork { name: String, new: String },
+    /// Save sandboxes, and move them between hosts
+    #[command(subcommand)]
+    Checkpoint(CheckpointVerb),
+    /// Say which isolation levels this host offers
+    Capabilities,
     /// List a sandbox's commands: those that run, and the latest that ended unattended
     Ps { name: String },
     /// Show a command's recent output
@@ -128,7 +141,36 @@ Examples:
 }
 
 #[derive(Subcommand)]
+pub enum CheckpointVerb {
+    /// Save a sandbox's root filesystem, workspace, home and spec; `create --from TAG` starts from it
+    Create { name: String, tag: String },
+    /// List the checkpoints
+    Ls,
+    /// Remove a checkpoint
+    Rm { tag: String },
+    /// Write a checkpoint as one archive
+    Export { tag: String, file: PathBuf },
+    /// Read an archive in; it brings no mounts and no network
+    Import {
+        file: PathBuf,
+        /// The tag to give it, in place of its own
+        #[arg(long)]
+        tag: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
 pub enum HostVerb {
+    /// Serve napbox's HTTP API, and isol8's
+    #[command(after_help = "Example:\n  napbox serve --port 3000 --key-file keys --policy memory=4g")]
+    Serve {
+        #[command(flatten)]
+        options: Serve,
+        #[command(flatten)]
+        bounds: Bounds,
+    },
+    /// Serve MCP on standard input and output
+    Mcp(Bounds),
     /// Make a sandbox's port reachable on this machine's loopback, whatever its network
     #[command(after_help = "Example:\n  napbox forward job 8080:3000")]
     Forward {
@@ -170,8 +212,18 @@ pub enum HostVerb {
 }
 
 #[derive(Args)]
+pub struct Bounds {
+    /// A bound on what clients may ask for: any policy_ setting that `napbox config` lists, without that prefix
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub policy: Vec<Pair>,
+}
+
+#[derive(Args)]
 pub struct CreateArguments {
     pub name: String,
+    /// Start from this checkpoint
+    #[arg(long, value_name = "TAG")]
+    pub from: Option<String>,
     /// Delete any sandbox of that name first, workspace and all
     #[arg(long)]
     pub replace: bool,

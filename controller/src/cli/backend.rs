@@ -1,49 +1,33 @@
 //! What the sandbox verbs need, so that they work alike here and against a server.
 
-use std::path::{Path, PathBuf};
-
-use serde::{Deserialize, Serialize};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 use crate::{
-    Command, CommandId, CommandSummary, Created, Event, Fetched, Fleet, Info, Input, Options, Outcome,
-    Process, Result, Run, Running, TerminalSize, error::blocking,
+    Capability, Checkpoint, Command, CommandId, CommandSummary, Event, Fetched, Fleet, Info, Input, Options,
+    Outcome, Process, Result, Run, Running, TerminalSize,
+    api::Converged,
+    error::{Doing, blocking},
 };
 
 /// How many expired sandboxes a verb retires for each container that it adds.
 const RETIRED_PER_CREATE: usize = 4;
 
-/// A sandbox, with what it took to get it.
-#[derive(Serialize, Deserialize)]
-pub struct Converged {
-    #[serde(flatten)]
-    pub info: Info,
-    pub outcome: Outcome,
-    pub reasons: Vec<String>,
-}
-
-impl Converged {
-    pub async fn of(created: Created) -> Result<Self> {
-        Ok(Self {
-            info: created.sandbox.inspect().await?,
-            outcome: created.outcome,
-            reasons: created.reasons,
-        })
-    }
-}
-
+/// How a sandbox is to be had.
 #[derive(Clone, Copy)]
-pub enum Intent {
-    Create,
-    Replace,
-    Update,
+pub enum Intent<'a> {
+    Create { force: bool, replace: bool, from: Option<&'a str> },
+    Update { force: bool },
+    Fork { of: &'a str },
 }
 
 pub trait Backend {
     type Process: Events;
     type Running: Events;
 
-    async fn converge(&self, name: &str, options: &Options, intent: Intent, force: bool)
-    -> Result<Converged>;
+    async fn converge(&self, name: &str, options: &Options, intent: Intent<'_>) -> Result<Converged>;
     async fn list(&self) -> Result<Vec<Info>>;
     async fn inspect(&self, name: &str) -> Result<Info>;
     async fn touch(&self, name: &str) -> Result<()>;
@@ -58,6 +42,12 @@ pub trait Backend {
     async fn kill(&self, name: &str, id: CommandId, signal: Option<i32>) -> Result<()>;
     async fn copy_in(&self, name: &str, source: &Path, target: &Path) -> Result<()>;
     async fn copy_out(&self, name: &str, source: &Path, target: &Path) -> Result<()>;
+    async fn capabilities(&self) -> Result<Vec<Capability>>;
+    async fn checkpoint(&self, name: &str, tag: &str) -> Result<Checkpoint>;
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>>;
+    async fn remove_checkpoint(&self, tag: &str) -> Result<()>;
+    async fn export(&self, tag: &str, file: File) -> Result<()>;
+    async fn import(&self, path: &Path, tag: Option<&str>) -> Result<Checkpoint>;
 }
 
 /// A command's events, and its input.
@@ -81,18 +71,16 @@ impl Backend for Fleet {
     type Process = Process;
     type Running = Running;
 
-    async fn converge(
-        &self,
-        name: &str,
-        options: &Options,
-        intent: Intent,
-        force: bool,
-    ) -> Result<Converged> {
-        let created = match (intent, force) {
-            (Intent::Create, false) => self.create(name, options).await,
-            (Intent::Create, true) => self.create_forcibly(name, options).await,
-            (Intent::Replace, _) => self.replace(name, options, force).await,
-            (Intent::Update, _) => self.update(name, options, force).await,
+    async fn converge(&self, name: &str, options: &Options, intent: Intent<'_>) -> Result<Converged> {
+        let created = match intent {
+            Intent::Create { from: Some(tag), replace, .. } => {
+                self.restore(name, tag, options, replace).await
+            }
+            Intent::Create { replace: true, force, .. } => self.replace(name, options, force).await,
+            Intent::Create { force: true, .. } => self.create_forcibly(name, options).await,
+            Intent::Create { .. } => self.create(name, options).await,
+            Intent::Update { force } => self.update(name, options, force).await,
+            Intent::Fork { of } => self.fork(of, name).await,
         };
         let converged = Converged::of(created?).await?;
         if matches!(converged.outcome, Outcome::Created | Outcome::Rebuilt) {
@@ -159,6 +147,30 @@ impl Backend for Fleet {
         let (workspace, [source, target]) =
             (self.sandbox(name).await?.workspace()?, [source, target].map(PathBuf::from));
         blocking(move || workspace.copy_out(source, target)).await
+    }
+
+    async fn capabilities(&self) -> Result<Vec<Capability>> {
+        self.capabilities().await
+    }
+
+    async fn checkpoint(&self, name: &str, tag: &str) -> Result<Checkpoint> {
+        self.checkpoint(name, tag).await
+    }
+
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        Ok(self.checkpoints())
+    }
+
+    async fn remove_checkpoint(&self, tag: &str) -> Result<()> {
+        self.remove_checkpoint(tag).await
+    }
+
+    async fn export(&self, tag: &str, file: File) -> Result<()> {
+        self.export_checkpoint(tag, file).await
+    }
+
+    async fn import(&self, path: &Path, tag: Option<&str>) -> Result<Checkpoint> {
+        self.import_checkpoint(File::open(path).doing("read", path)?, tag).await
     }
 }
 

@@ -131,7 +131,7 @@ pub async fn logs(
 ) -> Result<()> {
     let mut process = backend.logs(&target.name, target.id, offset, follow).await?;
     let (mut encoder, session) = (
-        crate::api::Encoder::at(offset),
+        crate::api::Encoder::new(None, offset),
         Session { console, interrupt: None, cap: None, interactive: false },
     );
     while let Some(event) = process.next().await? {

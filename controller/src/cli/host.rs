@@ -16,23 +16,41 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::{
-    arguments::{Cli, HostVerb},
+    arguments::{Bounds, Cli, HostVerb},
     console::{Console, confirm, plain, warn},
     open, table,
 };
 use crate::{
-    Action, Error, Result, Runtime, Settings,
+    Action, Error, Fleet, Pair, Result, Runtime, Settings,
     error::Doing,
     host::{self, Report, Setup, Step},
+    mcp, server,
 };
 
 pub async fn dispatch(
     verb: HostVerb,
+    keys: Vec<String>,
     settings: impl Fn() -> Result<Settings>,
     console: Console,
 ) -> Result<i32> {
     let fleet = || open(settings()?);
+    let bounded = |bounds: Bounds| {
+        let mut settings = settings()?;
+        bounds
+            .policy
+            .iter()
+            .try_for_each(|Pair(key, value)| settings.set(&format!("policy_{key}"), value, "--policy"))
+            .map(|()| settings)
+    };
     match verb {
+        HostVerb::Serve { options, bounds } => {
+            raise_file_limit();
+            let ready = |address: &str| {
+                console.result(&json!({ "address": address }), || format!("listening on {address}"))
+            };
+            server::serve(options, keys, bounded(bounds)?, ready).await?;
+        }
+        HostVerb::Mcp(bounds) => mcp::serve(&Fleet::open(bounded(bounds)?)?).await?,
         HostVerb::Forward { name, ports: (local, port) } => {
             let sandbox = fleet()?.sandbox(&name).await?;
             let cannot_listen = |error| {
@@ -119,7 +137,7 @@ pub async fn dispatch(
     Ok(0)
 }
 
-async fn set_up(fleet: &crate::Fleet, wanted: &Setup, yes: bool, console: Console) -> Result<()> {
+async fn set_up(fleet: &Fleet, wanted: &Setup, yes: bool, console: Console) -> Result<()> {
     if !yes && !wanted.print && !io::stdin().is_terminal() {
         return Err(Error::invalid(
             "setup asks before it changes the system, and there is no terminal to ask on",
@@ -140,7 +158,7 @@ async fn set_up(fleet: &crate::Fleet, wanted: &Setup, yes: bool, console: Consol
 }
 
 /// Each connection takes two descriptors, and the usual soft limit is 1,024.
-pub fn raise_file_limit() {
+fn raise_file_limit() {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }

@@ -2,9 +2,11 @@
 
 mod arguments;
 mod backend;
+mod checkpoints;
 mod console;
 mod execute;
 mod host;
+mod remote;
 mod sandboxes;
 mod stream;
 mod table;
@@ -13,8 +15,9 @@ mod terminal;
 use clap::{Parser, error::ErrorKind as Usage};
 
 use self::{
-    arguments::{Cli, SandboxVerb, Verb},
+    arguments::{Cli, HostVerb, SandboxVerb, Verb},
     console::Console,
+    remote::Remote,
 };
 use crate::{Error, ErrorKind, Fleet, Result, Settings, Timeout};
 
@@ -36,7 +39,11 @@ pub fn main() -> ! {
         )
     );
     // This thread may block on a slow reader of the output; the worker still sees signals and feeds the input.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(cli.verb, Verb::Host(HostVerb::Serve { .. })) {
+        runtime.worker_threads(1);
+    }
+    let runtime = runtime.enable_all().build();
     let outcome = match &runtime {
         Ok(runtime) => runtime.block_on(dispatch(cli, console)),
         Err(error) => Err(Error::io("start", error)),
@@ -69,9 +76,16 @@ async fn dispatch(cli: Cli, console: Console) -> Result<i32> {
         let mut settings = Settings::load()?;
         cli.engine.as_ref().map_or(Ok(()), |engine| settings.set("engine", engine, "flag")).map(|()| settings)
     };
-    match cli.verb {
-        Verb::Sandbox(verb) => sandboxes::dispatch(verb, &open(settings()?)?, console).await,
-        Verb::Host(verb) => Box::pin(host::dispatch(verb, settings, console)).await,
+    match (cli.verb, cli.host.filter(|host| !host.is_empty())) {
+        (Verb::Sandbox(verb), None) => sandboxes::dispatch(verb, &open(settings()?)?, console).await,
+        (Verb::Sandbox(verb), Some(host)) => {
+            Box::pin(sandboxes::dispatch(verb, &Remote::new(&host, cli.key.last().cloned())?, console)).await
+        }
+        (Verb::Host(HostVerb::Forward { .. } | HostVerb::Sweep(_) | HostVerb::Events), Some(_)) => {
+            Err(Error::invalid("this verb does not work against a server")
+                .fix("run it on the server's own host, without --host"))
+        }
+        (Verb::Host(verb), _) => Box::pin(host::dispatch(verb, cli.key, settings, console)).await,
     }
 }
 

@@ -11,11 +11,12 @@ use serde_json::json;
 
 use super::{
     arguments::{SandboxVerb, Selection, Target},
-    backend::{Backend, Converged, Intent},
+    backend::{Backend, Intent},
+    checkpoints,
     console::{Console, confirm, plain},
     execute, table,
 };
-use crate::{Error, Pair, Result};
+use crate::{Error, Options, Pair, Result, api::Converged};
 
 /// How many sandboxes `stop` and `rm` work on at once, so that their graces overlap.
 const AT_ONCE: usize = 16;
@@ -30,11 +31,19 @@ pub async fn dispatch(verb: SandboxVerb, backend: &impl Backend, console: Consol
         SandboxVerb::Attach(target) => return execute::attach(&target, backend, console).await,
         SandboxVerb::Wait(target) => return execute::wait(&target, backend, console).await,
         SandboxVerb::Create(it) => {
-            let intent = if it.replace { Intent::Replace } else { Intent::Create };
-            show(&Box::pin(backend.converge(&it.name, &it.options, intent, it.force)).await?, console);
+            let intent = Intent::Create { force: it.force, replace: it.replace, from: it.from.as_deref() };
+            converge(backend, &it.name, &it.options, intent, console).await?;
         }
         SandboxVerb::Update(it) => {
-            show(&Box::pin(backend.converge(&it.name, &it.options, Intent::Update, it.force)).await?, console)
+            converge(backend, &it.name, &it.options, Intent::Update { force: it.force }, console).await?
+        }
+        SandboxVerb::Fork { name, new } => {
+            converge(backend, &new, &Options::new(), Intent::Fork { of: &name }, console).await?
+        }
+        SandboxVerb::Checkpoint(verb) => Box::pin(checkpoints::dispatch(verb, backend, console)).await?,
+        SandboxVerb::Capabilities => {
+            let levels = Box::pin(backend.capabilities()).await?;
+            console.result(&levels, || table::capabilities(&levels));
         }
         SandboxVerb::Ls { watch, label } => list(backend, &label, watch, console).await?,
         SandboxVerb::Inspect { name } => {
@@ -77,10 +86,18 @@ pub async fn dispatch(verb: SandboxVerb, backend: &impl Backend, console: Consol
     Ok(0)
 }
 
-fn show(converged: &Converged, console: Console) {
-    let Converged { info, outcome, reasons } = converged;
+async fn converge(
+    backend: &impl Backend,
+    name: &str,
+    options: &Options,
+    intent: Intent<'_>,
+    console: Console,
+) -> Result<()> {
+    let converged = &Box::pin(backend.converge(name, options, intent)).await?;
+    let Converged { info, outcome, reasons, .. } = converged;
     let because = if reasons.is_empty() { String::new() } else { format!(": {}", reasons.join("; ")) };
     console.result(converged, || plain(&format!("{outcome} {}{because}", info.name)));
+    Ok(())
 }
 
 async fn list(backend: &impl Backend, labels: &[Pair], watch: bool, console: Console) -> Result<()> {

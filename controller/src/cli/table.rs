@@ -6,7 +6,7 @@ use anstyle::Style;
 
 use super::console::{BAD, DOUBTFUL, GOOD, plain};
 use crate::{
-    CommandSummary, Info, Size, State,
+    Capability, CommandSummary, Info, Size, State,
     host::{Report, Verdict},
 };
 
@@ -112,6 +112,23 @@ pub fn commands(all: &[CommandSummary]) -> String {
         )
     };
     table(["ID", "STATE", "STATUS", "AGE", "COMMAND"], all.iter().map(row))
+}
+
+pub fn capabilities(levels: &[Capability]) -> String {
+    let word = |flag| String::from(if flag { "yes" } else { "no" });
+    let row = |it: &Capability| {
+        let checkpoint =
+            if it.checkpoint_restarts_workload { "restarts".into() } else { word(it.checkpoint) };
+        let cells = [
+            it.isolation.to_string(),
+            word(it.available),
+            word(it.hardware_isolated),
+            checkpoint,
+            it.reason.clone().unwrap_or_default(),
+        ];
+        (if it.available { GOOD } else { DOUBTFUL }, cells)
+    };
+    table(["ISOLATION", "AVAILABLE", "HARDWARE", "CHECKPOINT", "WHY NOT"], levels.iter().map(row))
 }
 
 pub fn report(report: &Report) -> String {

@@ -2,18 +2,19 @@
 
 mod session;
 mod source;
-mod stage;
-mod transfer;
+pub(crate) mod stage;
+pub(crate) mod transfer;
 
 use std::{
     ops::{Deref, DerefMut},
     path::PathBuf,
 };
 
+use napbox_watchdog::bundle::Item;
 use serde::Serialize;
 
-use self::source::ScriptFile;
-pub(crate) use self::transfer::Inbound;
+use self::{source::ScriptFile, transfer::Inbound};
+
 pub use self::{source::Code, stage::Stage, transfer::Fetched};
 use crate::{
     error::Result,
@@ -46,6 +47,8 @@ pub struct Run {
     pub(crate) place: Place,
     pub(crate) inputs: Vec<(PathBuf, Inbound)>,
     pub(crate) outputs: Vec<(PathBuf, Option<PathBuf>)>,
+    /// Whether a session drops the variables that the code sets.
+    pub(crate) forgets_variables: bool,
 }
 
 impl Run {
@@ -76,7 +79,7 @@ impl Run {
 
     /// Writes a file in the workspace first.
     pub fn file(mut self, path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>) -> Self {
-        self.inputs.push((path.into(), Inbound::Bytes(contents.into())));
+        self.inputs.push((path.into(), Inbound::Item(Item::File(0o644, contents.into().into()))));
         self
     }
 
@@ -132,6 +135,7 @@ impl Running {
 
 /// A finished run.
 #[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Ran {
     /// How it ended, and what it printed.

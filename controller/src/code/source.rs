@@ -23,10 +23,10 @@ const MAX_INLINE: usize = 100 << 10;
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Code {
-    source: Vec<u8>,
-    name: Option<PathBuf>,
-    pub(super) language: Option<Language>,
-    arguments: Vec<OsString>,
+    pub(crate) source: Vec<u8>,
+    pub(crate) name: Option<PathBuf>,
+    pub(crate) language: Option<Language>,
+    pub(crate) arguments: Vec<OsString>,
 }
 
 impl Code {
@@ -87,10 +87,6 @@ impl Code {
             lines().map(|line| line.strip_prefix(indent).unwrap_or(line)).collect::<Vec<_>>().join(&b'\n');
         self.language = Some(language);
         Ok(())
-    }
-
-    pub(super) fn source(&self) -> &[u8] {
-        &self.source
     }
 
     /// The names to try for its file: its own, then one that nothing else has. None if it runs inline.

@@ -12,7 +12,7 @@ use crate::{
     spec::{Language, Pair, Runtime, Source, WORKSPACE},
 };
 
-const CODE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const CODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A run whose sandbox is ready and holds its input files. Other commands may run there before it starts.
 pub struct Stage {
@@ -39,6 +39,13 @@ fn language_of(run: &Run, existing: Option<&Source>) -> Option<Language> {
     Some(code.language.or(by_name).or(by_runtime).unwrap_or(Language::Python))
 }
 
+impl Run {
+    /// The runtime of a new sandbox for it: the one asked for, else the smallest that has its language.
+    pub(crate) fn usual_runtime(&self) -> Runtime {
+        self.options.runtime.or(language_of(self, None).map(Language::runtime)).unwrap_or(Runtime::NodePython)
+    }
+}
+
 fn lacks(holder: &str, runtime: Runtime, wanted: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{holder} has the runtime {runtime}, which cannot run {wanted}"))
 }
@@ -57,8 +64,8 @@ impl Fleet {
                 run.options.install.drain(..).map(|it| it.or_from(language.manager())).collect();
         }
         if named.is_none() && run.options.image.is_none() {
-            let runtime =
-                *run.options.runtime.get_or_insert(language.map_or(Runtime::NodePython, Language::runtime));
+            let runtime = run.usual_runtime();
+            run.options.runtime = Some(runtime);
             if let Some(language) = language.filter(|language| !runtime.languages().contains(language)) {
                 return Err(
                     lacks("this run", runtime, language).fix(format!("use --runtime {}", language.runtime()))
@@ -152,12 +159,12 @@ impl Stage {
                 Venue::OneOff(lease) => lease.host_workspace()?,
             };
             script =
-                workspace.map(|workspace| ScriptFile::write(workspace, &names, code.source())).transpose()?;
+                workspace.map(|workspace| ScriptFile::write(workspace, &names, &code.source)).transpose()?;
             let name = script.as_ref().map(|script| &script.name).or(names.first());
             if let (None, Some(name)) = (&script, name) {
-                transfer::deliver(&self, &transfer::single(name, code.source())?).await?;
+                transfer::deliver(&self, &transfer::single(name, &code.source)?).await?;
             }
-            if let Venue::Session(sandbox) = &self.venue {
+            if let (Venue::Session(sandbox), false) = (&self.venue, self.run.forgets_variables) {
                 command.launch.report = true;
                 command = command.env("NAPBOX_REPORT", format!("/dev/fd/{REPORT_FD}"));
                 command = match language {

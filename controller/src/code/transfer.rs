@@ -27,16 +27,18 @@ const MAX_OUTPUTS: usize = 1000;
 
 #[derive(Debug, Clone)]
 pub(crate) enum Inbound {
-    Bytes(Vec<u8>),
+    Item(Item),
     Host(PathBuf),
 }
 
 /// What came back from a run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Fetched {
     /// The contents of the fetched files, by path. In JSON they are base64.
     #[serde(serialize_with = "in_base64")]
+    #[cfg_attr(feature = "cli", schema(value_type = BTreeMap<String, String>))]
     pub files: BTreeMap<String, Vec<u8>>,
     /// The outputs that could not be had, each with the reason.
     pub missing: BTreeMap<String, String>,
@@ -49,13 +51,11 @@ fn in_base64<S: serde::Serializer>(
     serializer.collect_map(files.iter().map(|(path, bytes)| (path, BASE64_STANDARD.encode(bytes))))
 }
 
-pub(super) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
+pub(crate) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
     let (mut bundle, limit) = (Bundle::default(), MAX_TRANSFER.as_bytes());
     for (path, inbound) in inputs {
         let added = match inbound {
-            Inbound::Bytes(bytes) => {
-                bundle.push(relative(&path)?, Item::File(0o644, bytes.into()), limit).doing("pass in", &path)
-            }
+            Inbound::Item(item) => bundle.push(relative(&path)?, item, limit).doing("pass in", &path),
             Inbound::Host(source) => {
                 let real = source.canonicalize().doing("read", &source)?;
                 if !real.is_file() && !real.is_dir() {
@@ -81,7 +81,7 @@ pub(super) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
 }
 
 pub(super) fn single(name: &Path, contents: &[u8]) -> Result<Bundle> {
-    gather(vec![(name.into(), Inbound::Bytes(contents.into()))])
+    gather(vec![(name.into(), Inbound::Item(Item::File(0o644, contents.to_vec().into())))])
 }
 
 fn builtin(program: Program, label: &str) -> Command {
@@ -159,7 +159,7 @@ async fn pack(stage: &Stage, path: &Path, room: &mut u64) -> Result<Vec<(PathBuf
 
 /// Writes the items to `destination`, or with none returns the files among them. Their names come from the
 /// sandbox, so they are placed beneath a handle.
-fn receive(
+pub(crate) fn receive(
     asked: &Path,
     items: Vec<(PathBuf, Item)>,
     destination: Option<PathBuf>,

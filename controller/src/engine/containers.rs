@@ -10,8 +10,8 @@ use bollard::{
         HostConfig, HostConfigLogConfig, Mount, MountType,
     },
     query_parameters::{
-        CreateContainerOptions, EventsOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
-        StopContainerOptions,
+        ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
+        LogsOptions, RemoveContainerOptions, StopContainerOptions,
     },
 };
 use futures_util::{Stream, StreamExt};
@@ -41,6 +41,7 @@ pub(crate) struct Blueprint {
     /// Whether a rootless Podman maps the caller to the same uid inside.
     pub keep_id: bool,
     pub auto_remove: bool,
+    pub oci_runtime: Option<String>,
     pub grace: Duration,
 }
 
@@ -149,6 +150,7 @@ impl Engine {
             userns_mode: userns_mode.map(String::from),
             ipc_mode: Some("private".into()),
             init: Some(false),
+            runtime: blueprint.oci_runtime,
             auto_remove: Some(blueprint.auto_remove),
             log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(log_limit) }),
             ..Default::default()
@@ -243,6 +245,28 @@ impl Engine {
                 running: matches!(it.state, Some(RUNNING | PAUSED | RESTARTING | STOPPING)),
             });
         Ok(listed.collect())
+    }
+
+    /// Whether the engine can see `path` in the container's own filesystem.
+    pub async fn has_file(&self, id: &str, path: &str) -> Result<bool> {
+        let found = self
+            .docker()
+            .await?
+            .get_container_archive_info(id, Some(ContainerArchiveInfoOptions { path: path.into() }))
+            .await;
+        Ok(self.optional("look into the container", found)?.is_some())
+    }
+
+    /// Writes the container's filesystem as one tar archive.
+    pub async fn export(&self, id: &str, mut sink: impl tokio::io::AsyncWrite + Unpin) -> Result<()> {
+        let (mut chunks, unwritable) =
+            (self.docker().await?.export_container(id), |error| Error::io("store an image", &error));
+        while let Some(chunk) = chunks.next().await {
+            sink.write_all(&chunk.map_err(|error| self.failed("export an image", error))?)
+                .await
+                .map_err(unwritable)?;
+        }
+        sink.flush().await.map_err(unwritable)
     }
 
     /// The last line of the container's log.

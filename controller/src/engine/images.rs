@@ -20,7 +20,6 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct ImageDetails {
     pub id: String,
     pub env: Vec<String>,
-    pub labels: HashMap<String, String>,
 }
 
 /// What to make of a container's files.
@@ -59,10 +58,9 @@ fn credentials(repository: &str, default_registry: &str) -> Option<DockerCredent
 impl Engine {
     pub async fn image(&self, reference: &str) -> Result<Option<ImageDetails>> {
         let inspected = self.docker().await?.inspect_image(reference, None::<InspectImageOptions>).await;
-        Ok(self.optional(&format!("inspect the image {reference}"), inspected)?.map(|image| {
-            let config = image.config.unwrap_or_default();
-            let (env, labels) = (config.env.unwrap_or_default(), config.labels.unwrap_or_default());
-            ImageDetails { id: image.id.unwrap_or_default(), env, labels }
+        Ok(self.optional(&format!("inspect the image {reference}"), inspected)?.map(|image| ImageDetails {
+            id: image.id.unwrap_or_default(),
+            env: image.config.and_then(|config| config.env).unwrap_or_default(),
         }))
     }
 
@@ -126,7 +124,7 @@ impl Engine {
         // Docker reads the body and Podman the changes.
         let mut changes = vec!["ENTRYPOINT []".to_owned(), r#"CMD ["sh"]"#.to_owned()];
         changes.extend(commit.env.iter().map(|variable| format!("ENV {variable}")));
-        changes.extend(commit.labels.iter().map(|(key, value)| format!("LABEL {key}={value}")));
+        changes.extend(commit.labels.iter().map(|(key, value)| format!("LABEL {key}={value:?}")));
         let options = CommitContainerOptions {
             container: Some(container.into()),
             repo: Some(repo.into()),

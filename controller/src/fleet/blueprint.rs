@@ -11,6 +11,7 @@ use napbox_watchdog::control::{self, CONTROL, DiskLimit, GATE, PROXY, PROXY_PORT
 use super::{
     Fleet, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
     cell::{Cell, Role},
+    isolation::RUNSC,
     kit::{BAKED, CA_BUNDLE, KIT},
     random_id,
     record::Record,
@@ -18,7 +19,7 @@ use super::{
 use crate::{
     engine::{Bind, Blueprint, Limits, NetworkMode},
     error::{Doing, Error, Result},
-    spec::{HOME, Network, Size, Spec, WORKSPACE, WORKSPACE_ALIAS},
+    spec::{HOME, Isolation, Network, Size, Spec, WORKSPACE, WORKSPACE_ALIAS},
 };
 
 /// The watchdog drops CHOWN and SETPCAP as soon as it has started.
@@ -143,7 +144,8 @@ impl Cell {
             }
             env.extend([pair("NODE_USE_ENV_PROXY", "1")]);
         }
-        env.into_iter().chain(self.spec.env.clone()).collect()
+        // An imported image has lost its own variables, and a microVM never gets them from the engine.
+        inherited.clone().into_iter().chain(env).chain(self.spec.env.clone()).collect()
     }
 
     /// All that can change while the container lives. None of it enters the engine's configuration.
@@ -190,7 +192,7 @@ impl Fleet {
         Ok(self.engine().traits().await?.unenforced.is_empty().then_some(limits))
     }
 
-    fn labels(&self, name: &str, role: Role) -> HashMap<String, String> {
+    pub(super) fn labels(&self, name: &str, role: Role) -> HashMap<String, String> {
         let labels = [(SCOPE_LABEL, self.home().scope()), (NAME_LABEL, name), (ROLE_LABEL, role.as_str())];
         labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
     }
@@ -229,6 +231,11 @@ impl Fleet {
             sysctls: no_time_wait.into_iter().collect(),
             keep_id: container.owner.keep_id,
             auto_remove: *role != Role::Named,
+            oci_runtime: if spec.isolation == Isolation::Gvisor {
+                Some(RUNSC.into())
+            } else {
+                spec.oci_runtime.clone()
+            },
             grace: spec.grace.0,
         })
     }

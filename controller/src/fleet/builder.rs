@@ -14,7 +14,8 @@ use super::{
     Fleet, Lease, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
     cell::{Cell, Role},
     host_network::{Indexes, urls_in},
-    images::{INSTALL_SYSTEM, Image, MODULES_LABEL},
+    images::{INSTALL_SYSTEM, Image, MODULES},
+    isolation::Level,
     owner::Owner,
 };
 use crate::{
@@ -33,6 +34,7 @@ const LAST_LINES: usize = 20;
 /// What to add to an image.
 pub(super) struct Layer<'a> {
     pub title: String,
+    pub level: Level,
     /// A script that may call the functions of `images/install-system.sh`.
     pub script: &'a str,
     pub arguments: Vec<&'a str>,
@@ -54,7 +56,7 @@ pub(super) struct Workshop {
 impl Fleet {
     pub(super) async fn workshop(
         &self,
-        manager: Manager,
+        (manager, level): (Manager, &Level),
         image: Image,
         installs: Vec<PathBuf>,
         title: String,
@@ -69,6 +71,9 @@ impl Fleet {
             grace: Duration::ZERO.into(),
             network: Network::Filtered,
             allow: "*".parse().into_iter().collect(),
+            isolation: level.isolation,
+            oci_runtime: level.oci_runtime.clone(),
+            emulated: level.emulated,
             ..Spec::new(Duration::from_secs(60).into(), (2 * TIMEOUT).into())
         };
         let user = self.admit(&spec).await?;
@@ -95,28 +100,38 @@ impl Fleet {
     pub(super) async fn build(&self, parent: Image, layer: Layer<'_>, reference: &str) -> Result<()> {
         let modules = layer.modules.map(|added| [parent.modules.clone(), added].concat());
         let workshop = self
-            .workshop(Manager::System, Image { modules: Vec::new(), ..parent }, layer.installs, layer.title)
+            .workshop(
+                (Manager::System, &layer.level),
+                Image { modules: Vec::new(), ..parent },
+                layer.installs,
+                layer.title,
+            )
             .await?;
         let built = async {
             let script = format!("{INSTALL_SYSTEM}\n{}", layer.script);
             workshop
                 .run(Command::new(["sh", "-c", &script, "sh"].into_iter().chain(layer.arguments)).cwd("/"))
                 .await?;
-            // An image cannot drop a label of its container's, only blank it.
-            let blanked =
-                [SCOPE_LABEL, NAME_LABEL, ROLE_LABEL, SPEC_LABEL].map(|label| (label.into(), "none".into()));
-            let marked = modules.map(|modules| (MODULES_LABEL.into(), format!(",{}", modules.join(","))));
-            let labels = blanked.into_iter().chain(marked).collect();
+            let env = layer
+                .env
+                .into_iter()
+                .chain(modules.map(|modules| format!("{MODULES}=,{}", modules.join(","))));
             workshop.task.progress("saving the image", None);
-            self.engine()
-                .commit(
-                    workshop.lease.container(),
-                    Commit { reference: reference.into(), env: layer.env, labels },
-                )
-                .await
+            self.commit(workshop.lease.container(), reference, env.collect()).await
         };
         let built = built.await;
         built.and(workshop.lease.release().await)
+    }
+}
+
+impl Fleet {
+    /// An engine cannot drop a container's labels from its image, only empty them. That is enough to keep
+    /// containers that others make from it out of our scope.
+    pub(super) async fn commit(&self, container: &str, reference: &str, env: Vec<String>) -> Result<()> {
+        let labels = [SCOPE_LABEL, NAME_LABEL, ROLE_LABEL, SPEC_LABEL]
+            .map(|label| (label.into(), String::new()))
+            .into();
+        self.engine().commit(container, Commit { reference: reference.into(), env, labels }).await
     }
 }
 

@@ -135,6 +135,7 @@ impl Fleet {
 
     /// Checks what can be known before any image is fetched or anything is made.
     pub(super) async fn admit(&self, spec: &Spec) -> Result<Owner> {
+        self.check_level(spec).await?;
         let traits = self.engine().traits().await?;
         if !traits.unenforced.is_empty() && !self.settings().no_limits {
             let cause = match (traits.rootless, traits.cgroup_v2) {

@@ -31,6 +31,7 @@ keywords! {
 
 /// One line of `napbox ps`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct CommandSummary {
     /// Its id.

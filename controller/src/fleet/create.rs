@@ -85,7 +85,7 @@ impl Fleet {
     /// Deletes any sandbox of that name, workspace and all, and creates it afresh.
     pub async fn replace(&self, name: &str, options: &Options, force: bool) -> Result<Created> {
         self.home().sandbox(name)?;
-        let spec = self.anchored(options)?.over(self.default_spec())?;
+        let spec = self.resolve(&self.anchored(options)?, self.default_spec()).await?;
         let _lock = self.home().lock(SANDBOXES, name).await?;
         // Nothing is deleted for a request that cannot be met.
         self.admit(&spec).await?;
@@ -95,7 +95,7 @@ impl Fleet {
             self.halt_for_rebuild(&old, force, &["it is to be replaced".into()]).await?;
         }
         self.erase(name).await?;
-        let cell = self.rebuild(name, None, spec, image, force, &[]).await?;
+        let cell = self.rebuild(name, None, spec, (image, None), force, &[]).await?;
         Ok(self.announce((cell, Outcome::Created, Vec::new())))
     }
 
@@ -110,16 +110,20 @@ impl Fleet {
         let options = self.anchored(options)?;
         let _lock = self.home().lock(SANDBOXES, name).await?;
         let Some(record) = self.record(name).await? else {
-            let spec =
-                if mode == Mode::Update { Err(unknown(name)) } else { options.over(self.default_spec()) }?;
+            let spec = if mode == Mode::Update {
+                Err(unknown(name))
+            } else {
+                self.resolve(&options, self.default_spec()).await
+            }?;
             self.admit(&spec).await?;
             let image = self.base_image(&spec.source).await?;
-            let cell = self.rebuild(name, None, spec, image, force, &[]).await?;
+            let cell = self.rebuild(name, None, spec, (image, None), force, &[]).await?;
             return Ok(self.announce((cell, Outcome::Created, Vec::new())));
         };
         let have = &record.spec;
         let defaults = Spec { workspace: have.workspace.clone(), ..self.default_spec() };
-        let want = options.over(if mode == Mode::Declare { defaults } else { have.clone() })?;
+        let want =
+            self.resolve(&options, if mode == Mode::Declare { defaults } else { have.clone() }).await?;
         if want.workspace != have.workspace {
             return Err(Error::invalid(format!("{name} already has another workspace, and keeps it"))
                 .fix("choose another name, or start afresh with `napbox create --replace`"));
@@ -156,7 +160,7 @@ impl Fleet {
         force: bool,
     ) -> Result<Change> {
         let rebuild = async |spec, reasons: Vec<String>| {
-            let cell = self.rebuild(name, Some(record), spec, image.clone(), force, &reasons).await?;
+            let cell = self.rebuild(name, Some(record), spec, (image.clone(), None), force, &reasons).await?;
             Ok((cell, Outcome::Rebuilt, reasons))
         };
         let gone = async |reason: &str| {
@@ -260,6 +264,7 @@ impl Fleet {
             ("--runtime or --image", options.source().is_none() && old.source != new.source),
             ("--network", options.network.is_none() && !rules && old.network != new.network),
             ("--read-only", options.read_only.is_none() && old.read_only != new.read_only),
+            ("--isolation", options.isolation.is_none() && old.isolation != new.isolation),
             ("--user", options.user.is_none() && old.user != new.user),
             ("--mount", options.mounts.is_empty() && old.mounts != new.mounts),
             ("--no-self-stop", options.no_self_stop.is_none() && old.self_stop != new.self_stop),
@@ -269,7 +274,7 @@ impl Fleet {
         }
     }
 
-    fn announce(&self, (cell, outcome, reasons): Change) -> Created {
+    pub(super) fn announce(&self, (cell, outcome, reasons): Change) -> Created {
         self.log_event(&cell.name, outcome.as_str(), &reasons);
         Created {
             sandbox: Sandbox::new(self, &cell.name.clone(), cell.spec.clone(), Some(cell)),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use napbox_watchdog::{
-    control::{PROXY, REFUSED},
+    control::{ControlFile, DiskUse, PROXY, REFUSED},
     protocol::{Reply, Request},
 };
 use tokio::{
@@ -94,6 +94,12 @@ impl Sandbox {
         self.cell().and_then(|cell| cell.environment().remove(name)).unwrap_or_default()
     }
 
+    /// How many bytes its disk limit leaves, by the last measurement.
+    pub fn disk_left(&self) -> u64 {
+        let control = self.fleet.home().path(SANDBOXES, &self.name).join("control");
+        self.known().spec.disk.as_bytes().saturating_sub(DiskUse::load(&control).map_or(0, |disk| disk.used))
+    }
+
     /// Its state now. This does not restart the idle clock.
     pub async fn inspect(&self) -> Result<Info> {
         self.fleet.inspect(&self.name).await
@@ -123,6 +129,7 @@ impl Sandbox {
 
     /// Starts a command. If this process dies, the command runs on under its own timeout.
     pub async fn spawn(&self, command: Command) -> Result<Process> {
+        self.fleet.check_required(&self.known().spec)?;
         let Started { process, hard_left } =
             self.reach(|link| start(link, &command, &self.fleet.notices)).await?;
         if let (Some(Timeout::After(timeout)), Some(left)) = (command.timeout, hard_left)

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, builder::Layer, digest, home::save_json};
+use super::{Fleet, builder::Layer, digest, home::save_json, isolation::Level};
 use crate::{
     engine::ImageDetails,
     error::{Error, ErrorKind, Result},
@@ -21,9 +21,10 @@ use crate::{
 
 /// What `setup` bootstraps where no registry answers. If it is there, runtimes are built on it.
 pub(crate) const BASE: &str = "napbox/base:trixie";
+pub(super) const BAKED_FILE: &str = "baked.json";
 const EMPTY: &str = "napbox/empty:1";
-/// Lists the npm packages baked into an image. Every image of ours has it, and with it `/sandbox`.
-pub(super) const MODULES_LABEL: &str = "napbox.modules";
+/// The variable that lists the npm packages baked into an image. Every image of ours has it, and with it `/sandbox`.
+pub(super) const MODULES: &str = "NAPBOX_MODULES";
 pub(super) const INSTALL_SYSTEM: &str = include_str!("../../images/install-system.sh");
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -45,9 +46,9 @@ impl From<ImageDetails> for Image {
         let mut env: BTreeMap<String, String> =
             pairs.map(|(name, value)| (name.into(), value.into())).collect();
         env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        let label = details.labels.get(MODULES_LABEL);
-        // The label is the image's to choose, and its names become paths on the host.
-        let modules = label
+        let list = env.get(MODULES).cloned();
+        // The list is the image's to choose, and its names become paths on the host.
+        let modules = list
             .iter()
             .flat_map(|it| it.split(','))
             .filter_map(|name| Some(name.parse::<Package>().ok()?.name().into()));
@@ -56,7 +57,7 @@ impl From<ImageDetails> for Image {
             id: details.id,
             env,
             modules: modules.collect(),
-            has_alias: label.is_some(),
+            has_alias: list.is_some(),
         }
     }
 }
@@ -139,12 +140,12 @@ impl Fleet {
             list.insert(package);
         }
         let changed = *list != before;
-        self.with_packages(self.runtime_image(runtime).await?, list).await?;
-        save_json(&self.home().root().join("baked.json"), &baked).map(|()| changed)
+        self.with_packages(self.runtime_image(runtime).await?, list, &self.usual_level()).await?;
+        save_json(&self.home().root().join(BAKED_FILE), &baked).map(|()| changed)
     }
 
     pub(crate) fn baked(&self) -> Baked {
-        fs::read(self.home().root().join("baked.json"))
+        fs::read(self.home().root().join(BAKED_FILE))
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
             .unwrap_or_default()
@@ -160,7 +161,9 @@ impl Fleet {
             Source::Image(reference) => self.pulled(reference).await,
             Source::Runtime(runtime) => {
                 let baked = self.baked().remove(runtime).unwrap_or_default();
-                let image = self.with_packages(self.runtime_image(*runtime).await?, &baked).await?;
+                let image = self
+                    .with_packages(self.runtime_image(*runtime).await?, &baked, &self.usual_level())
+                    .await?;
                 Ok(Image { base: image.id.clone(), ..image })
             }
         }
@@ -190,6 +193,13 @@ impl Fleet {
 
     pub(crate) async fn pulled(&self, reference: &str) -> Result<Image> {
         let pull = async {
+            // Whoever has that name on a registry is not us.
+            if reference.starts_with("napbox/") {
+                return Err(Error::new(
+                    ErrorKind::ImageUnavailable,
+                    format!("the engine has no image {reference}"),
+                ));
+            }
             let task = self.notices.begin(format!("pulling {reference}"));
             self.engine().pull(reference, |line, bytes| task.progress(line, bytes)).await
         };
@@ -223,7 +233,15 @@ impl Fleet {
             let installs = match npm.is_empty() {
                 true => Vec::new(),
                 false => {
-                    vec![self.install(Manager::Npm, &npm, &self.runtime_image(Runtime::Node).await?).await?]
+                    vec![
+                        self.install(
+                            Manager::Npm,
+                            &npm,
+                            &self.runtime_image(Runtime::Node).await?,
+                            &Level::CONTAINER,
+                        )
+                        .await?,
+                    ]
                 }
             };
             let kept = npm
@@ -233,6 +251,7 @@ impl Fleet {
             let layer = Layer {
                 title: format!("building the {runtime} image"),
                 script: recipe.1,
+                level: Level::CONTAINER,
                 arguments: Vec::new(),
                 installs,
                 env: recipe.words("env").map(String::from).collect(),

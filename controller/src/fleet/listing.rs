@@ -42,6 +42,7 @@ keywords! {
 
 /// A sandbox at one moment. Times are in RFC 3339.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Info {
     /// Its name.
@@ -51,8 +52,10 @@ pub struct Info {
     /// The engine's id of its container.
     pub container_id: Option<String>,
     /// Its workspace on the host.
+    #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub workspace: PathBuf,
-    /// Why it is not running.
+    /// Why it is not running: `idle`, `lifetime`, `requested`, `oom` or `crashed`.
+    #[cfg_attr(feature = "cli", schema(value_type = Option<String>))]
     pub stop_reason: Option<StopReason>,
     /// Its spec.
     pub spec: Spec,

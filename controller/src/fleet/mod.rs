@@ -3,10 +3,12 @@
 //! A sandbox's record is the truth about it, and is changed only under its lock. Every sequence of steps is
 //! ordered so that a process killed between two of them leaves what the next call, or a sweep, can mend.
 
+mod archive;
 mod blueprint;
 mod boot;
 mod builder;
 mod cell;
+mod checkpoints;
 mod commands;
 mod create;
 mod events;
@@ -14,6 +16,7 @@ mod handle;
 mod home;
 mod host_network;
 mod images;
+mod isolation;
 mod kit;
 mod listing;
 mod owner;
@@ -31,10 +34,12 @@ use std::{
 };
 
 pub use self::{
+    checkpoints::Checkpoint,
     commands::{CommandState, CommandSummary},
     create::{Created, Outcome},
     events::FleetEvent,
     handle::Sandbox,
+    isolation::Capability,
     listing::{Info, State},
     sweep::{Action, Sweep, Swept},
 };
@@ -106,6 +111,21 @@ impl Fleet {
         &self.shared.settings
     }
 
+    /// A fleet with these settings and a state folder of its own below this one's, for someone less trusted.
+    /// It starts with the packages that are baked into the runtimes here.
+    pub fn tenant(&self, name: &str) -> Result<Self> {
+        crate::spec::check_name(name)?;
+        let mut settings = self.settings().clone();
+        settings.home = self.home().path("tenants", name);
+        let tenant = Self::open(settings)?;
+        home::save_json(&tenant.home().root().join(images::BAKED_FILE), &self.baked()).map(|()| tenant)
+    }
+
+    /// The names of the sandboxes, without asking anything of them or of the engine.
+    pub fn sandbox_names(&self) -> Vec<String> {
+        self.home().names(home::SANDBOXES)
+    }
+
     pub(crate) fn home(&self) -> &Home {
         &self.shared.home
     }
@@ -115,7 +135,8 @@ impl Fleet {
     }
 
     pub(crate) fn default_spec(&self) -> Spec {
-        Spec::new(self.settings().idle, self.settings().lifetime)
+        let Settings { idle, lifetime, isolation, emulate_microvm, .. } = *self.settings();
+        Spec { isolation, emulated: emulate_microvm, ..Spec::new(idle, lifetime) }
     }
 
     fn scope_filter(&self) -> String {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::PathBuf, time::SystemTime};
 
-use super::{Fleet, builder::Layer, digest, home::PACKAGES, images::Image};
+use super::{Fleet, builder::Layer, digest, home::PACKAGES, images::Image, isolation::Level};
 use crate::{
     error::{Doing, Result},
     sandbox::Command,
@@ -12,7 +12,7 @@ use crate::{
 /// A file of this prefix in the cache stands for an image, and tells when it was last used.
 const IMAGE_STAMP: &str = "image-";
 
-fn custom_reference(key: &str) -> String {
+pub(super) fn custom_reference(key: &str) -> String {
     format!("napbox/custom:{key}")
 }
 
@@ -35,26 +35,32 @@ impl Fleet {
             .filter(|package| package.manager() == Some(Manager::System))
             .cloned()
             .collect();
-        let image = self.with_packages(image, &system).await?;
+        let image = self.with_packages(image, &system, &spec.into()).await?;
         let installs = self.installs(spec, &image).await?;
         Ok((image, installs))
     }
 
     /// The cached folders of the spec's pip and npm packages.
     pub(super) async fn installs(&self, spec: &Spec, image: &Image) -> Result<Vec<PathBuf>> {
-        self.installs_of(&spec.packages, image).await
+        self.installs_of(&spec.packages, image, &spec.into()).await
     }
 
-    async fn installs_of(&self, packages: &BTreeSet<Package>, image: &Image) -> Result<Vec<PathBuf>> {
+    async fn installs_of(
+        &self,
+        packages: &BTreeSet<Package>,
+        image: &Image,
+        level: &Level,
+    ) -> Result<Vec<PathBuf>> {
         let mut installs = Vec::new();
         for manager in [Manager::Pip, Manager::Npm] {
             let wanted = specifiers(packages, manager);
             // Bun and Deno read what npm installs, and have none of their own.
             if !wanted.is_empty() && manager == Manager::Npm && image.env.contains_key("NAPBOX_BORROWS_NPM") {
-                installs
-                    .push(self.install(manager, &wanted, &self.runtime_image(Runtime::Node).await?).await?);
+                installs.push(
+                    self.install(manager, &wanted, &self.runtime_image(Runtime::Node).await?, level).await?,
+                );
             } else if !wanted.is_empty() {
-                installs.push(self.install(manager, &wanted, image).await?);
+                installs.push(self.install(manager, &wanted, image, level).await?);
             }
         }
         Ok(installs)
@@ -66,15 +72,19 @@ impl Fleet {
         manager: Manager,
         packages: &[&str],
         image: &Image,
+        level: &Level,
     ) -> Result<PathBuf> {
-        let key = format!("{manager}-{}", digest([&*image.id].into_iter().chain(packages.iter().copied())));
+        let key = format!(
+            "{manager}-{}",
+            digest([&*image.id, &level.key()].into_iter().chain(packages.iter().copied()))
+        );
         let (_lock, folder) = (self.home().lock(PACKAGES, &key).await?, self.home().prepare(PACKAGES, &key)?);
         if fs::File::open(&folder).and_then(|folder| folder.set_modified(SystemTime::now())).is_ok() {
             return Ok(folder);
         }
         let title = format!("installing {} with {manager}", packages.join(", "));
         let workshop = Box::pin(self.workshop(
-            manager,
+            (manager, level),
             Image { modules: Vec::new(), ..image.clone() },
             Vec::new(),
             title,
@@ -103,14 +113,22 @@ impl Fleet {
     }
 
     /// `image` with these packages baked in. The result still counts as the same image.
-    pub(super) async fn with_packages(&self, image: Image, packages: &BTreeSet<Package>) -> Result<Image> {
+    pub(super) async fn with_packages(
+        &self,
+        image: Image,
+        packages: &BTreeSet<Package>,
+        level: &Level,
+    ) -> Result<Image> {
         if packages.is_empty() {
             return Ok(image);
         }
         let names: Vec<String> = packages.iter().map(Package::to_string).collect();
         // Each state folder has its own, since one's sweep must not remove another's.
-        let key =
-            digest([self.home().scope(), &image.id].into_iter().chain(names.iter().map(String::as_str)));
+        let key = digest(
+            [self.home().scope(), &image.id, &level.key()]
+                .into_iter()
+                .chain(names.iter().map(String::as_str)),
+        );
         let (reference, stamp) =
             (custom_reference(&key), self.home().prepare(PACKAGES, &format!("{IMAGE_STAMP}{key}"))?);
         fs::File::create(&stamp)
@@ -122,8 +140,9 @@ impl Fleet {
                 title: format!("installing {}", names.join(", ")),
                 script: r#"[ $# = 0 ] || install_system "$@"; keep_packages"#,
                 arguments: specifiers(packages, Manager::System),
-                installs: self.installs_of(packages, &image).await?,
+                installs: self.installs_of(packages, &image, level).await?,
                 env: Vec::new(),
+                level: level.clone(),
                 modules: image.has_alias.then(|| npm.map(|package| package.name().into()).collect()),
             };
             self.build(image.clone(), layer, &reference).await

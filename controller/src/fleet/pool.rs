@@ -96,7 +96,8 @@ impl Fleet {
 
     /// A clean sandbox with exactly these options: a warm one if there is one, unless `fresh`.
     pub(crate) async fn lease(&self, options: &Options, fresh: bool) -> Result<Lease> {
-        let mut spec = self.anchored(options)?.over(Spec { read_only: true, ..self.default_spec() })?;
+        let mut spec =
+            self.resolve(&self.anchored(options)?, Spec { read_only: true, ..self.default_spec() }).await?;
         if !spec.self_stop {
             return Err(
                 Error::invalid("a one-off run always stops itself").fix("use --no-self-stop with --name")

@@ -1,5 +1,7 @@
 //! Giving a named sandbox a new container.
 
+use std::path::PathBuf;
+
 use napbox_watchdog::protocol::{Request, Status, When};
 
 use super::{
@@ -17,13 +19,13 @@ use crate::{
 
 impl Fleet {
     /// Gives the sandbox a new container. The old one is touched only once the new one exists, and is
-    /// removed only once the new one runs.
+    /// removed only once the new one runs. With a folder of `packages`, the image is complete as it is.
     pub(super) async fn rebuild(
         &self,
         name: &str,
         old: Option<&Record>,
         spec: Spec,
-        image: Image,
+        (image, packages): (Image, Option<PathBuf>),
         force: bool,
         reasons: &[String],
     ) -> Result<Cell> {
@@ -36,7 +38,10 @@ impl Fleet {
         }
         self.check_paths(&spec)?;
         let owner = self.admit(&spec).await?;
-        let (image, installs) = self.provisions(&spec, image).await?;
+        let (image, installs) = match packages {
+            Some(folder) => (image, vec![folder]),
+            None => self.provisions(&spec, image).await?,
+        };
         let _quota = if old_cell.is_none() { self.reserve_place().await? } else { None };
         let attempt = async {
             let cell =

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Fleet, NAME_LABEL, ROLE_LABEL,
     cell::{Cell, KIT_PREFIX, Role},
+    checkpoints::CHECKPOINTS,
     home::{LOCKS, PACKAGES, SANDBOXES, SPARES, TRASH, names_in},
     kit::{BINARIES, WATCHDOG_HASH},
     record::{Record, Stored},
@@ -283,6 +284,16 @@ impl Sweeper<'_> {
                 && (self.options.dry_run || fleet.drop_custom_image(&name).await)
             {
                 self.clear(&path, &name, "cached packages that have not been used").await?;
+            }
+        }
+        for key in home.names(CHECKPOINTS) {
+            if let Some(_lock) = home.try_lock(CHECKPOINTS, &key)?.filter(|_| !fleet.is_tagged(&key))
+                && (self.options.dry_run || fleet.release_checkpoint(&key).await?)
+            {
+                self.act(Action::Cleared, &key, "an image that no checkpoint or sandbox uses", async {
+                    Ok(())
+                })
+                .await?;
             }
         }
         for name in home.names(TRASH) {

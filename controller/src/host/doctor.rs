@@ -274,7 +274,7 @@ async fn other_scopes(fleet: &Fleet) -> Result<Check> {
     let containers = fleet.engine().list(vec![SCOPE_LABEL.into()]).await?;
     let scopes = containers.iter().filter_map(|listed| listed.labels.get(SCOPE_LABEL));
     let others: Vec<_> =
-        scopes.filter(|scope| ![fleet.home().scope(), "none"].contains(&scope.as_str())).collect();
+        scopes.filter(|scope| ![fleet.home().scope(), ""].contains(&scope.as_str())).collect();
     let check = Check::ok("scopes", "no other state folder has containers on this engine");
     let detail = format!(
         "{} containers of {} other state folders share this engine",

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, ErrorKind, Result},
-    spec::{Size, Timeout, WORKSPACE, as_text, check_variable},
+    spec::{Size, Timeout, WORKSPACE, as_text, check_variable, schema},
 };
 
 const LABEL_CHARS: usize = 60;
@@ -38,6 +38,7 @@ impl FromStr for CommandId {
 }
 
 as_text!(CommandId);
+schema!(CommandId => |it| it.pattern(Some("^[0-9a-f]{8}$")));
 
 /// What to run, and how. By default it has no timeout and empty input, and starts in the workspace.
 #[derive(Clone, Default)]

@@ -1,7 +1,8 @@
 //! Copying trees between folder handles. No symlink is followed on either side, so no race leads outside them.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, Read, Seek},
     os::unix::fs::{MetadataExt as _, PermissionsExt as _, fchown},
     path::{Path, PathBuf},
 };
@@ -12,7 +13,7 @@ use cap_std::{
     fs::{Dir, Metadata, MetadataExt, OpenOptions, Permissions, PermissionsExt},
 };
 use napbox_watchdog::tree::{self, MAX_DEPTH};
-use rustix::fs::{AtFlags, Gid, Uid, chownat};
+use rustix::fs::{AtFlags, Gid, SeekFrom, Uid, chownat, seek};
 
 use crate::error::{Doing, Result};
 
@@ -57,9 +58,7 @@ impl Copier<'_> {
         if metadata.is_dir() {
             self.copy_folder(&from.open_dir_nofollow(name)?, &metadata, to, target, depth)
         } else if metadata.is_symlink() {
-            let _ = to.remove_file(target);
-            to.symlink_contents(from.read_link_contents(name)?, target)?;
-            self.give(to, target)
+            self.symlink(&from.read_link_contents(name)?, to, target)
         } else if metadata.is_file() && self.link {
             from.hard_link(name, to, target)
         } else if metadata.is_file() {
@@ -113,19 +112,40 @@ impl Copier<'_> {
         let draft = to.symlink_metadata(target).is_ok().then(draft_name);
         let written = draft.as_deref().unwrap_or(target);
         let mut copy = to.open_with(written, OpenOptions::new().write(true).create_new(true))?.into_std();
-        let mut fill = || {
+        let mut finish = || {
             self.owner.map_or(Ok(()), |(uid, gid)| fchown(&copy, Some(uid), Some(gid)))?;
             copy.set_permissions(std::fs::Permissions::from_mode(metadata.mode() & 0o777))?;
-            loop {
-                self.heartbeat.into_iter().for_each(|heartbeat| heartbeat());
-                if io::copy(&mut io::Read::take(&source, STRIDE), &mut copy)? < STRIDE {
-                    break;
-                }
-            }
+            self.fill(&source, &metadata, &mut copy)?;
             copy.set_modified(metadata.modified()?)?;
             draft.as_ref().map_or(Ok(()), |draft| to.rename(draft, to, target))
         };
-        fill().inspect_err(|_| drop(to.remove_file(written)))
+        finish().inspect_err(|_| drop(to.remove_file(written)))
+    }
+
+    /// The kernel does the copying, and so shares blocks where the filesystem can. Holes stay holes: a
+    /// workload can make a terabyte of them at no cost.
+    fn fill(&self, mut source: &File, metadata: &std::fs::Metadata, copy: &mut File) -> io::Result<()> {
+        let (is_sparse, mut offset) = (metadata.blocks() * 512 + 4096 < metadata.len(), 0);
+        while offset < metadata.len() {
+            self.heartbeat.into_iter().for_each(|heartbeat| heartbeat());
+            let mut end = metadata.len();
+            if is_sparse {
+                let Ok(data) = seek(source, SeekFrom::Data(offset)) else { break };
+                (offset, end) = (data, seek(source, SeekFrom::Hole(data))?);
+                source.seek(io::SeekFrom::Start(offset)).and(copy.seek(io::SeekFrom::Start(offset)))?;
+            }
+            match io::copy(&mut source.take((end - offset).min(STRIDE)), copy)? {
+                0 => return Ok(()),
+                copied => offset += copied,
+            }
+        }
+        if is_sparse { copy.set_len(metadata.len()) } else { Ok(()) }
+    }
+
+    pub fn symlink(&self, target: &Path, folder: &Dir, name: &Path) -> io::Result<()> {
+        let _ = folder.remove_file(name);
+        folder.symlink_contents(target, name)?;
+        self.give(folder, name)
     }
 
     /// Hands `name`, which is directly in `folder`, to the owner.
@@ -152,6 +172,6 @@ impl Copier<'_> {
 }
 
 /// A name for a file that is not whole yet.
-pub(super) fn draft_name() -> PathBuf {
+pub(crate) fn draft_name() -> PathBuf {
     format!(".napbox-{:016x}.part", fastrand::u64(..)).into()
 }

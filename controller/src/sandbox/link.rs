@@ -88,7 +88,9 @@ impl Link {
         if connection.send(&(VERSION, request)).await.is_err() {
             return Ok(None);
         }
-        for patience in [PROMPT, PATIENCE] {
+        // A command waits for as long as a checkpoint takes.
+        let rounds = if matches!(request, Request::Exec(_)) { 15 } else { 1 };
+        for patience in [PROMPT, PATIENCE * rounds] {
             if let Ok(reply) = tokio::time::timeout(patience, connection.frames.reply()).await {
                 return Ok(reply.map_err(garbled)?.map(|reply| (reply, connection)));
             }

@@ -38,6 +38,7 @@ keywords! {
 
 /// How a command ended.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Exit {
     /// Its status as a shell gives it: 128 plus the number of a signal that killed it, and 124 for a timeout.
@@ -100,6 +101,7 @@ impl From<&protocol::Exit> for Exit {
 
 /// A command's end, with its collected output. In JSON the streams are text.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Output {
     /// How it ended.
@@ -107,9 +109,11 @@ pub struct Output {
     pub exit: Exit,
     /// The start of its standard output.
     #[serde(serialize_with = "lossy")]
+    #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub stdout: Vec<u8>,
     /// The start of its standard error.
     #[serde(serialize_with = "lossy")]
+    #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub stderr: Vec<u8>,
     /// Whether any output is missing.
     pub truncated: bool,

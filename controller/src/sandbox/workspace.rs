@@ -58,6 +58,7 @@ keywords! {
 
 /// A name in a workspace.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Entry {
     /// Its last component.
@@ -70,6 +71,8 @@ pub struct Entry {
     pub mode: u32,
     /// When it last changed, in milliseconds since the Unix epoch.
     pub modified_ms: i64,
+    /// A symlink's target.
+    pub target: Option<String>,
 }
 
 impl Entry {
@@ -84,6 +87,7 @@ impl Entry {
         Self {
             name,
             kind,
+            target: None,
             size: metadata.len(),
             mode: metadata.mode() & 0o7777,
             modified_ms: metadata
@@ -188,8 +192,17 @@ impl Workspace {
     pub fn list(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
         self.beneath("list", path.as_ref(), |path| {
             let entries = self.0.root.read_dir(path)?.flatten();
-            let mut entries: Vec<_> =
-                entries.filter_map(|it| Some(Entry::new(&it.file_name(), &it.metadata().ok()?))).collect();
+            let mut entries: Vec<_> = entries
+                .filter_map(|it| {
+                    let entry = Entry::new(&it.file_name(), &it.metadata().ok()?);
+                    let target = (entry.kind == EntryKind::Symlink)
+                        .then(|| self.0.root.read_link_contents(path.join(it.file_name())).ok());
+                    Some(Entry {
+                        target: target.flatten().map(|target| target.display().to_string()),
+                        ..entry
+                    })
+                })
+                .collect();
             entries.sort_by(|a, b| a.name.cmp(&b.name));
             Ok(entries)
         })
@@ -204,6 +217,23 @@ impl Workspace {
     /// Makes a folder, and any missing above it.
     pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
         self.beneath("make", path.as_ref(), |path| self.make_folders(path).map(drop))
+    }
+
+    /// Makes a symlink, in place of any file or symlink there.
+    pub fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
+        let relative = relative(path.as_ref())?;
+        let (parent, name) = split(&relative);
+        self.beneath_as("link", path.as_ref(), parent, |parent| {
+            self.copier(self.0.owner, |copier| {
+                copier.symlink(target.as_ref(), &self.make_folders(parent)?, name)
+            })
+        })
+    }
+
+    /// Sets the permission bits, without setuid and setgid.
+    pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        let mode = cap_std::fs::Permissions::from_std(PermissionsExt::from_mode(mode & 0o777));
+        self.beneath("change", path.as_ref(), |path| self.0.root.set_permissions(path, mode.clone()))
     }
 
     /// Removes a file, a symlink or a whole folder.

@@ -17,13 +17,13 @@ use std::{
 use napbox_watchdog::rules::HostRule;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::words::{as_text, check_name, check_variable, keywords};
+pub(crate) use self::words::{as_text, check_name, check_variable, keywords, schema};
 pub use self::{
     options::Options,
     package::{Manager, Package},
     runtime::{Language, Runtime},
     units::{Cpus, Size, Span, Timeout},
-    words::{Mount, Network, Pair, User},
+    words::{Isolation, Mount, Network, Pair, User},
 };
 use crate::error::{Error, Result};
 
@@ -36,6 +36,7 @@ pub(crate) const HOME: &str = "/home/sandbox";
 
 /// Where a sandbox's root filesystem comes from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     /// One of napbox's own images.
@@ -62,6 +63,7 @@ impl fmt::Display for Source {
 
 /// All that defines a sandbox. [`Options`] says what each field means.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 #[expect(missing_docs)]
 pub struct Spec {
@@ -79,13 +81,20 @@ pub struct Spec {
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub network: Network,
+    #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
     pub allow: BTreeSet<HostRule>,
+    #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
     pub deny: BTreeSet<HostRule>,
     pub read_only: bool,
     pub user: User,
     pub mounts: BTreeSet<Mount>,
+    #[cfg_attr(feature = "cli", schema(value_type = Option<String>))]
     pub workspace: Option<PathBuf>,
     pub self_stop: bool,
+    pub isolation: Isolation,
+    pub oci_runtime: Option<String>,
+    /// Whether a microVM runs under software emulation, which is no hardware isolation.
+    pub emulated: bool,
 }
 
 impl Spec {
@@ -112,6 +121,9 @@ impl Spec {
             mounts: BTreeSet::new(),
             workspace: None,
             self_stop: true,
+            isolation: Isolation::Container,
+            oci_runtime: None,
+            emulated: false,
         }
     }
 
@@ -131,7 +143,7 @@ impl Spec {
             .map_or_else(|| !self.packages_of(Manager::Npm).is_empty(), |it| it.has(Manager::Npm))
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let too_short =
             |timeout: Timeout, least| timeout.duration().is_some_and(|it| it < Duration::from_millis(least));
         let floors = [
@@ -160,6 +172,13 @@ impl Spec {
                 return Err(Error::invalid(format!("{reference:?} is not an image reference"))
                     .fix("write it like debian:trixie-slim"));
             }
+        }
+        if self.oci_runtime.is_some() && self.isolation != Isolation::Container {
+            return Err(Error::invalid(format!(
+                "--oci-runtime cannot be combined with the isolation {}",
+                self.isolation
+            ))
+            .fix("keep one"));
         }
         let mut targets = BTreeSet::new();
         if let Some(twice) = self.mounts.iter().find(|mount| !targets.insert(&mount.target)) {

@@ -5,11 +5,14 @@ use std::{collections::BTreeMap, path::PathBuf};
 use napbox_watchdog::rules::HostRule;
 use serde::{Deserialize, Serialize};
 
-use super::{Cpus, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout, User};
+use super::{
+    Cpus, Isolation, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout, User,
+};
 use crate::error::{Error, Result};
 
 /// The options of a sandbox. What is left out means its default to `create`, and no change to `update`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[command(next_help_heading = "Sandbox", about = None, long_about = None)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -54,9 +57,11 @@ pub struct Options {
     pub network: Option<Network>,
     /// A host that a filtered network may reach: a name, *.suffix or an address, with an optional :port
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
     pub allow: Vec<HostRule>,
     /// A host that it may not reach, whatever is allowed
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
     pub deny: Vec<HostRule>,
     /// Make the root filesystem read-only
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
@@ -66,6 +71,7 @@ pub struct Options {
     pub user: Option<User>,
     /// A folder of your own to use as the workspace; it is never deleted
     #[arg(long, value_name = "DIR")]
+    #[cfg_attr(feature = "cli", schema(value_type = Option<String>))]
     pub workspace: Option<PathBuf>,
     /// A host path to show inside, read-only unless it ends in :rw
     #[arg(long = "mount", value_name = "SRC:DST[:rw]")]
@@ -73,6 +79,7 @@ pub struct Options {
     /// A variable for every command
     #[arg(long, value_name = "K=V")]
     #[serde(with = "as_map")]
+    #[cfg_attr(feature = "cli", schema(value_type = BTreeMap<String, String>))]
     pub env: Vec<Pair>,
     /// A variable to remove, where the others are kept
     #[arg(long, value_name = "K")]
@@ -80,10 +87,20 @@ pub struct Options {
     /// A label of your own, by which to select sandboxes
     #[arg(long = "label", value_name = "K=V")]
     #[serde(with = "as_map")]
+    #[cfg_attr(feature = "cli", schema(value_type = BTreeMap<String, String>))]
     pub labels: Vec<Pair>,
     /// A package to have installed; a prefix of pip:, npm: or system: picks the manager
     #[arg(long, value_name = "PKG")]
     pub install: Vec<Package>,
+    /// One of container (the default), gvisor or microvm
+    #[arg(long, value_name = "LEVEL")]
+    pub isolation: Option<Isolation>,
+    /// Fail unless the sandbox has hardware isolation
+    #[arg(long)]
+    pub require_isolation: bool,
+    /// Another OCI runtime of the engine's, for which napbox claims nothing
+    #[arg(long, value_name = "NAME")]
+    pub oci_runtime: Option<String>,
 }
 
 macro_rules! setters {
@@ -104,7 +121,7 @@ impl Options {
     setters! {
         runtime: Runtime, image: String, memory: Size, cpus: Cpus, shm: Size, disk: Size, idle: Timeout,
         lifetime: Timeout, grace: Span, no_self_stop: bool, network: Network, read_only: bool, user: User,
-        workspace: PathBuf,
+        workspace: PathBuf, isolation: Isolation,
     }
 
     /// Sets the limit on processes and threads.
@@ -172,6 +189,8 @@ impl Options {
             grace: self.grace.unwrap_or(base.grace),
             read_only: self.read_only.unwrap_or(base.read_only),
             user: self.user.unwrap_or(base.user),
+            isolation: self.isolation.unwrap_or(base.isolation),
+            oci_runtime: self.oci_runtime.clone().or(base.oci_runtime.filter(|_| self.isolation.is_none())),
             workspace: self.workspace.clone().or(base.workspace),
             self_stop: self.no_self_stop.map_or(base.self_stop, |off| !off),
             ..base

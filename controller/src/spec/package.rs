@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{Source, as_text, keywords};
+use super::{Source, as_text, keywords, schema};
 use crate::error::{Error, Result};
 
 keywords! {
@@ -128,6 +128,7 @@ impl fmt::Display for Package {
 }
 
 as_text!(Package);
+schema!(Package => |it| it.examples(["pip:numpy==2.1"]));
 
 #[cfg(test)]
 mod tests {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
-use super::{Manager, Spec, Timeout};
+use super::{Isolation, Manager, Spec, Timeout};
 
 /// A sandbox that has a container. Times are since the Unix epoch.
 #[derive(Debug, Clone)]
@@ -107,6 +107,12 @@ pub fn differences(old: &Spec, new: &Spec) -> Vec<(Step, String)> {
     };
     let switch = |on| if on { "on" } else { "off" };
     compare(Step::Rebuild, "network", &old.network, &new.network);
+    let level = |spec: &Spec| match (&spec.oci_runtime, spec.isolation) {
+        (Some(runtime), _) => format!("the OCI runtime {runtime}"),
+        (_, Isolation::Microvm) if spec.emulated => "an emulated microvm".into(),
+        (_, level) => level.to_string(),
+    };
+    compare(Step::Rebuild, "isolation", &level(old), &level(new));
     compare(Step::Rebuild, "allow", &list(&old.allow), &list(&new.allow));
     compare(Step::Rebuild, "deny", &list(&old.deny), &list(&new.deny));
     compare(Step::Rebuild, "read-only", &switch(old.read_only), &switch(new.read_only));
@@ -168,6 +174,7 @@ mod tests {
             lifetime in prop_oneof![Just(Timeout::Off), (1..4u64).prop_map(|n| minutes(20 * n).into())],
             network in sample::select(Network::ALL),
             read_only: bool,
+            isolation in sample::select(Isolation::ALL),
             packages in sample::subsequence(vec!["pip:a", "pip:b==1", "npm:a", "system:c"], 0..3),
         ) -> Spec {
             Spec {
@@ -178,6 +185,7 @@ mod tests {
                 packages: packages.iter().map(|text| text.parse().unwrap()).collect(),
                 network,
                 read_only,
+                isolation,
                 ..Spec::new(minutes(sizes[3]).into(), lifetime)
             }
         }
@@ -210,7 +218,7 @@ mod tests {
         #[test]
         fn another_identity_is_never_reused(have in spec(), want in spec(), busy: bool, moved: bool) {
             let plan = decide(&aged(&have, minutes(1), busy), &want, if moved { "b" } else { "a" }, Fit::AtLeast, NOW);
-            if moved || have.network != want.network || have.read_only != want.read_only {
+            if moved || have.isolation != want.isolation || have.network != want.network || have.read_only != want.read_only {
                 prop_assert_eq!(plan.step, Step::Rebuild);
             }
             prop_assert_eq!(plan.step == Step::Keep, plan.reasons.is_empty());
@@ -218,7 +226,7 @@ mod tests {
 
         #[test]
         fn alternating_requests_settle(first in spec(), second in spec()) {
-            let second = Spec { network: first.network, read_only: first.read_only, ..second };
+            let second = Spec { isolation: first.isolation, network: first.network, read_only: first.read_only, ..second };
             let mut have = ask(&first, &second).spec;
             for want in [&first, &second, &first] {
                 let plan = ask(&have, want);

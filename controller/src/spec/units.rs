@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::as_text;
+use super::{as_text, schema};
 use crate::error::{Error, Result};
 
 /// A number of bytes. As text: `512m`, `512MiB` or `1.5G`, always in powers of 1024.
@@ -164,6 +164,10 @@ impl fmt::Display for Timeout {
 }
 
 as_text!(Size, Span, Timeout);
+schema!(Size => |it| it.examples(["512m", "1.5GiB"]));
+schema!(Span => |it| it.examples(["10s"]));
+schema!(Timeout => |it| it.examples(["5m", "off"]));
+schema!(Cpus => |it| it.schema_type(utoipa::openapi::Type::Number).minimum(Some(0.01)));
 
 /// A share of the CPUs, to a thousandth of one. As text and in JSON: a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -27,6 +27,23 @@ macro_rules! as_text {
 }
 pub(crate) use as_text;
 
+/// Describes a type that is text in JSON, for the OpenAPI document.
+macro_rules! schema {
+    ($type:ty => |$it:ident| $build:expr) => {
+        #[cfg(feature = "cli")]
+        impl utoipa::PartialSchema for $type {
+            fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+                let $it = utoipa::openapi::ObjectBuilder::new().schema_type(utoipa::openapi::Type::String);
+                $build.into()
+            }
+        }
+
+        #[cfg(feature = "cli")]
+        impl utoipa::ToSchema for $type {}
+    };
+}
+pub(crate) use schema;
+
 /// An enum of words, read in either letter case. An unknown word's error lists the known ones.
 macro_rules! keywords {
     ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
@@ -66,6 +83,7 @@ macro_rules! keywords {
         }
 
         $crate::spec::as_text!($type);
+        $crate::spec::schema!($type => |it| it.enum_values(Some([$($word),*])));
     };
 }
 pub(crate) use keywords;
@@ -89,6 +107,18 @@ keywords! {
         Sandbox = "sandbox",
         /// Uid 0, with no capability.
         Root = "root",
+    }
+}
+
+keywords! {
+    /// What stands between a sandbox and the host, from weakest to strongest.
+    Isolation {
+        /// Namespaces and cgroups, on the host's kernel.
+        Container = "container",
+        /// gVisor's kernel in user space.
+        Gvisor = "gvisor",
+        /// A kernel of its own, in a virtual machine.
+        Microvm = "microvm",
     }
 }
 
@@ -121,7 +151,7 @@ pub(crate) fn check_variable(name: &str, value: &str) -> Result<()> {
 }
 
 /// `KEY=VALUE`, as typed for a variable or a label.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Pair(pub String, pub String);
 
 impl FromStr for Pair {
@@ -200,3 +230,4 @@ impl fmt::Display for Mount {
 }
 
 as_text!(Mount);
+schema!(Mount => |it| it.examples(["/srv/data:/data"]));

@@ -15,6 +15,8 @@ pub struct Process {
     pub pid: i32,
     pub parent: i32,
     pub name: String,
+    /// Its state's letter: `T` is stopped.
+    pub state: char,
 }
 
 /// The live processes that are not the watchdog's own.
@@ -35,7 +37,12 @@ fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
     let fields: Vec<&str> = rest.splitn(19, ' ').collect();
     // A zombie with several threads is a live process whose first thread has ended.
     let dead = matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1");
-    (!dead).then_some(Process { pid, parent: fields.get(1)?.parse().ok()?, name: name.to_owned() })
+    (!dead).then_some(Process {
+        pid,
+        parent: fields.get(1)?.parse().ok()?,
+        name: name.to_owned(),
+        state: rest.chars().next()?,
+    })
 }
 
 /// Splits the workload into the processes below one of `roots`, and the rest.

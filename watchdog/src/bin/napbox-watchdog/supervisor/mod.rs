@@ -2,6 +2,7 @@
 
 mod children;
 mod disk;
+mod freeze;
 mod lease;
 mod requests;
 mod startup;
@@ -17,7 +18,12 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::{control::Settings, frame::Inbox, poller::Poller, protocol::StopReason};
+use napbox_watchdog::{
+    control::Settings,
+    frame::Inbox,
+    poller::Poller,
+    protocol::{CommandInfo, StopReason},
+};
 use rustix::{
     process::Pid,
     time::{Itimerspec, TimerfdTimerFlags, timerfd_settime},
@@ -26,6 +32,7 @@ use rustix::{
 use self::{
     children::{Command, Job},
     disk::Meter,
+    freeze::Freeze,
     lease::Lease,
     stop::Stopping,
 };
@@ -52,6 +59,8 @@ pub struct Supervisor {
     relayed: Option<UnixListener>,
     /// Connections whose request has not arrived yet.
     callers: Vec<(UnixStream, Inbox)>,
+    /// Commands that arrived during a freeze.
+    postponed: Vec<(UnixStream, CommandInfo)>,
     commands: Vec<Command>,
     /// The command given on our own command line, and its status once it has ended.
     main: Option<Pid>,
@@ -61,6 +70,7 @@ pub struct Supervisor {
     tunnel: Option<(Pid, Channel)>,
     meter: Meter,
     lease: Lease,
+    freeze: Option<Freeze>,
     stopping: Option<Stopping>,
 }
 
@@ -73,6 +83,7 @@ enum Ready {
     Stranger,
     Notes,
     Lease,
+    Thaw,
     Proxy,
     Direct,
     Relayed,
@@ -94,6 +105,7 @@ impl Supervisor {
         self.advance_stop()?;
         self.advance_lease()?;
         self.advance_meter()?;
+        self.advance_freeze()?;
         self.set_timer();
 
         let mut poller = Poller::default();
@@ -104,6 +116,7 @@ impl Supervisor {
             poller.readable(Some(&command.channel), Ready::Notes);
         }
         poller.readable(self.lease.holder(), Ready::Lease);
+        poller.readable(self.freeze.as_ref().map(|freeze| &freeze.holder), Ready::Thaw);
         poller.readable(self.proxy.as_ref().filter(|_| self.tunnel.is_none()).map(|it| &it.0), Ready::Proxy);
         poller.readable(self.direct.as_ref(), Ready::Direct);
         poller.readable(self.relayed.as_ref(), Ready::Relayed);
@@ -119,6 +132,7 @@ impl Supervisor {
                 Ready::Stranger => self.stranger_left(),
                 Ready::Notes => self.take_notes(),
                 Ready::Lease => self.check_lease(),
+                Ready::Thaw => self.thaw(),
                 Ready::Proxy => self.serve_proxy_port()?,
                 Ready::Direct => self.accept(false),
                 Ready::Relayed => self.accept(true),
@@ -129,7 +143,10 @@ impl Supervisor {
     }
 
     fn has_work(&self) -> bool {
-        self.main.is_some() || self.lease.is_in_use() || self.commands.iter().any(|command| command.alive)
+        self.main.is_some()
+            || self.freeze.is_some()
+            || self.lease.is_in_use()
+            || self.commands.iter().any(|command| command.alive)
     }
 
     fn is_busy(&self) -> bool {
@@ -184,8 +201,16 @@ impl Supervisor {
             None => self.deadlines.next(self.is_busy()).filter(|_| self.settings.self_stop),
         };
         let poll = (self.lookout.occupied && self.lookout.stranger.is_none()).then(|| now() + FALLBACK_POLL);
-        let next =
-            [deadline, poll, self.next_measurement(), self.lease.next_check()].into_iter().flatten().min();
+        let next = [
+            deadline,
+            poll,
+            self.next_measurement(),
+            self.lease.next_check(),
+            self.freeze.as_ref().and_then(Freeze::next_check),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
         // Zero disarms the timer, and setting it clears an expiry that was not read.
         let next = next.map(|next| next.max(Duration::from_nanos(1)));
         let it_value = next.and_then(|next| next.try_into().ok()).unwrap_or_default();

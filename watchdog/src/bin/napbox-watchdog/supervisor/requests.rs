@@ -65,7 +65,9 @@ impl Supervisor {
                 }
                 Err(error) => reply(&client, &Reply::Failed(format!("cannot read the settings: {error}"))),
             },
+            Request::Exec(info) if self.freeze.is_some() => self.postponed.push((client, info)),
             Request::Exec(info) => self.start_command(client, info)?,
+            Request::Freeze => self.begin_freeze(client),
             Request::Claim { creator } => self.claim(client, creator),
             Request::Connect(port) => {
                 self.ensure_tunnel()?;

@@ -80,6 +80,8 @@ impl Supervisor {
             tunnel: None,
             meter: Meter::default(),
             lease: Lease::default(),
+            freeze: None,
+            postponed: Vec::new(),
             stopping: None,
         })
     }

@@ -34,6 +34,7 @@ impl Supervisor {
         if self.relayed.is_some() {
             let _ = Phase::Stopped(reason).save(Path::new(CONTROL));
         }
+        self.thaw();
         self.order_all(&Order::Stopping(reason));
         self.terminate_all();
     }

@@ -1,0 +1,54 @@
+//! The verbs on checkpoints.
+
+use std::fs;
+
+use anstyle::Style;
+
+use super::{
+    arguments::CheckpointVerb,
+    backend::Backend,
+    console::{Console, plain},
+    table::table,
+};
+use crate::{
+    Checkpoint, Result,
+    error::Doing,
+    sandbox::{draft_name, split},
+};
+
+pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Console) -> Result<()> {
+    let show = |checkpoint: Checkpoint| console.result(&checkpoint, || plain(&checkpoint.tag));
+    match verb {
+        CheckpointVerb::Create { name, tag } => show(backend.checkpoint(&name, &tag).await?),
+        CheckpointVerb::Import { file, tag } => show(backend.import(&file, tag.as_deref()).await?),
+        CheckpointVerb::Rm { tag } => {
+            backend.remove_checkpoint(&tag).await.map(|()| console.result(&[&tag], || &tag))?
+        }
+        CheckpointVerb::Ls => {
+            let all = backend.checkpoints().await?;
+            let row = |it: &Checkpoint| {
+                (
+                    Style::new(),
+                    [it.tag.clone(), it.sandbox.clone(), it.spec.source.to_string(), it.created_at.clone()],
+                )
+            };
+            console.result(&all, || table(["TAG", "SANDBOX", "RUNTIME", "CREATED"], all.iter().map(row)));
+        }
+        CheckpointVerb::Export { tag, file } => {
+            // An older archive of that name stays until this one is whole. A pipe or a device is written directly.
+            let draft = if file.exists() && !file.symlink_metadata().is_ok_and(|it| it.is_file()) {
+                file.clone()
+            } else {
+                split(&file).0.join(draft_name())
+            };
+            let exported = backend.export(&tag, fs::File::create(&draft).doing("write", &file)?).await;
+            if draft == file {
+                return exported;
+            }
+            exported
+                .and_then(|()| fs::rename(&draft, &file).doing("write", &file))
+                .inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,272 @@
+//! A checkpoint as one tar archive: `manifest.json`, `rootfs.tar`, `files/…`, and `end`.
+//!
+//! An archive that is imported is untrusted. Its files are placed beneath a handle, its root filesystem is
+//! flat and gets a tag of ours, and its spec loses all that would give it more than a new sandbox has.
+
+use std::{
+    cell::Cell as Counter,
+    fs::{self, File},
+    io::{self, Read, Write},
+    path::{Component, Path},
+};
+
+use cap_std::fs::{Dir, OpenOptions, Permissions, PermissionsExt};
+use napbox_watchdog::tree::MAX_DEPTH;
+use tar::{Archive, Builder, EntryType, Header};
+use tokio_util::io::ReaderStream;
+
+use super::{
+    Checkpoint, Fleet,
+    cell::Role,
+    checkpoints::{FORMAT, MANIFEST, Manifest, PARTS},
+    home::SPARES,
+    images::Image,
+    packages::custom_reference,
+};
+use crate::{
+    engine::{Blueprint, ImageDetails},
+    error::{Doing, Error, ErrorKind, Result, blocking},
+    sandbox::open_folder,
+    spec::{Network, Size, Source, Spec, User, check_name},
+};
+
+const ROOTFS: &str = "rootfs.tar";
+const FILES: &str = "files";
+/// The last entry. Without it an archive was cut short, even at a boundary between entries.
+const END: &str = "end";
+/// The most that a manifest, or the headers before an entry, may take.
+const MAX_METADATA: u64 = 1 << 20;
+/// What each entry costs against the limit besides its contents.
+const ENTRY_COST: u64 = 4096;
+
+impl Fleet {
+    /// Writes a checkpoint as one archive, which another host can import without having its image.
+    pub async fn export_checkpoint(&self, tag: &str, sink: impl Write + Send + 'static) -> Result<()> {
+        let (held, scratch) = (self.hold(tag).await?, self.new_checkpoint().await?);
+        let exported = async {
+            let (mut manifest, rootfs, folder) =
+                (held.manifest()?, scratch.folder.join(ROOTFS), held.folder.clone());
+            manifest.checkpoint.tag = tag.into();
+            self.flatten(&manifest.image.id, &rootfs).await?;
+            blocking(move || pack(sink, &manifest, &rootfs, &folder).doing("write", "the archive".as_ref()))
+                .await
+        };
+        self.tidy(exported.await, scratch).await
+    }
+
+    /// Reads an archive in as a checkpoint, under `tag` or else the tag that it was exported with. It comes
+    /// with no mounts, no network, this host's deadlines and at least this host's usual isolation.
+    pub async fn import_checkpoint(
+        &self,
+        source: impl Read + Send + 'static,
+        tag: Option<&str>,
+    ) -> Result<Checkpoint> {
+        tag.map(check_name).transpose()?;
+        let (held, limit) = (self.new_checkpoint().await?, self.settings().max_import);
+        let imported = async {
+            let folder = open_folder(&held.folder)?;
+            let Manifest { mut checkpoint, image, .. } =
+                blocking(move || unpack(source, &folder, limit)).await?;
+            // Unless the user names it, an archive does not get to pick which checkpoint it replaces.
+            if tag.is_none() && self.checkpoints().iter().any(|it| it.tag == checkpoint.tag) {
+                return Err(Error::invalid(format!("a checkpoint is tagged {} already", checkpoint.tag))
+                    .fix("name a tag with --tag"));
+            }
+            checkpoint.tag = tag.map_or(checkpoint.tag, String::from);
+            let (reference, rootfs) = (custom_reference(&held.key), held.folder.join(ROOTFS));
+            checkpoint.spec = self.disarm(checkpoint.spec, &reference);
+            check_name(&checkpoint.tag).and(checkpoint.spec.check())?;
+            let file = tokio::fs::File::open(&rootfs).await.doing("read", &rootfs)?;
+            self.engine().import(&reference, ReaderStream::with_capacity(file, 1 << 20)).await?;
+            fs::remove_file(&rootfs).doing("remove", &rootfs)?;
+            let id = self.engine().image(&reference).await?.map(|image| image.id).unwrap_or_default();
+            let env = image.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            let manifest =
+                Manifest { format: FORMAT, checkpoint, image: Image::from(ImageDetails { id, env }) };
+            self.publish(&held, &manifest).await.map(|()| manifest.checkpoint)
+        };
+        self.tidy(imported.await, held).await
+    }
+
+    fn disarm(&self, theirs: Spec, reference: &str) -> Spec {
+        let Spec {
+            memory, cpus, pids, shm, disk, packages, env, labels, read_only, isolation, source, ..
+        } = theirs;
+        let ours = Spec { network: Network::None, user: User::Sandbox, ..self.default_spec() };
+        // Another host's image name would have this one pull whatever the archive chose.
+        let source = source.runtime().map_or_else(|| Source::Image(reference.into()), Source::Runtime);
+        Spec {
+            source,
+            memory,
+            cpus,
+            pids,
+            shm,
+            disk,
+            packages,
+            env,
+            labels,
+            read_only,
+            isolation: isolation.max(ours.isolation),
+            ..ours
+        }
+    }
+
+    /// Writes an image's files as one flat tar archive. Engines do that only for a container.
+    pub(super) async fn flatten(&self, image: &str, path: &Path) -> Result<()> {
+        let (_, name, _lock) = self.reserve(Role::Builder, "export")?;
+        let blueprint = Blueprint {
+            name: self.container_name(&name, Role::Builder.as_str()),
+            image: image.into(),
+            entrypoint: vec!["/never-started".into()],
+            labels: self.labels(&name, Role::Builder),
+            ..Blueprint::default()
+        };
+        let exported = async {
+            let (file, id) = (
+                tokio::fs::File::create(path).await.doing("make", path)?,
+                self.engine().create(blueprint).await?,
+            );
+            let exported =
+                self.engine().export(&id, tokio::io::BufWriter::with_capacity(1 << 20, file)).await;
+            exported.and(self.engine().remove(&id).await)
+        };
+        let exported = exported.await;
+        exported.and(self.home().discard(&self.home().path(SPARES, &name)).await)
+    }
+}
+
+fn pack(sink: impl Write, manifest: &Manifest, rootfs: &Path, folder: &Path) -> io::Result<()> {
+    let mut archive = Builder::new(io::BufWriter::with_capacity(1 << 20, sink));
+    archive.follow_symlinks(false);
+    let append = |archive: &mut Builder<_>, name: &str, bytes: &[u8]| {
+        let mut header = Header::new_gnu();
+        header.set_size(bytes.len() as u64);
+        header.set_mode(0o644);
+        archive.append_data(&mut header, name, bytes)
+    };
+    append(&mut archive, MANIFEST, &serde_json::to_vec_pretty(manifest)?)?;
+    archive.append_path_with_name(rootfs, ROOTFS)?;
+    for part in PARTS.iter().filter(|part| folder.join(part).exists()) {
+        archive.append_dir_all(Path::new(FILES).join(part), folder.join(part))?;
+    }
+    append(&mut archive, END, b"")?;
+    archive.into_inner()?.flush()
+}
+
+/// Stops the tar reader, which buffers names and attributes whole, from reading more than it is allowed.
+struct Rationed<'a, R>(R, &'a Counter<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(buffer)?;
+        self.1.set(self.1.get().checked_sub(read as u64).ok_or(io::Error::other("a header is over 1 MiB"))?);
+        Ok(read)
+    }
+}
+
+/// Calls `visit` for each entry, having charged it to `room`.
+fn walk(
+    source: impl Read,
+    room: &mut u64,
+    mut visit: impl FnMut(&mut tar::Entry<'_, &mut dyn Read>) -> io::Result<()>,
+) -> io::Result<()> {
+    let ration = Counter::new(MAX_METADATA);
+    let mut reader = Rationed(io::BufReader::with_capacity(1 << 20, source), &ration);
+    for entry in Archive::new(&mut reader as &mut dyn Read).entries()? {
+        let mut entry = entry?;
+        *room =
+            room.checked_sub(entry.size().saturating_add(ENTRY_COST)).ok_or(io::ErrorKind::FileTooLarge)?;
+        ration.set(entry.size() + MAX_METADATA);
+        visit(&mut entry)?;
+        io::copy(&mut entry, &mut io::sink())?;
+        ration.set(MAX_METADATA);
+    }
+    Ok(())
+}
+
+/// Reads a manifest, which may be anything.
+pub(super) fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
+    #[derive(serde::Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    match serde_json::from_slice(json)? {
+        Version { format: FORMAT } => Ok(serde_json::from_slice(json)?),
+        Version { format } => {
+            Err(io::Error::other(format!("it has format {format}, and this napbox reads {FORMAT}")))
+        }
+    }
+}
+
+fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
+    let (mut manifest, mut ended, mut modes) = (None, false, Vec::new());
+    let read = || {
+        walk(source, &mut limit.as_bytes(), |entry| {
+            let path = entry.path()?.into_owned();
+            match (path.to_str(), &manifest) {
+                (Some(MANIFEST), None) if entry.size() <= MAX_METADATA => {
+                    manifest = Some(parse_manifest(io::read_to_string(entry)?.as_bytes())?)
+                }
+                (_, None) => return Err(io::Error::other("it does not start with a manifest")),
+                (Some(ROOTFS), _) => drop(io::copy(entry, &mut folder.create(ROOTFS)?)?),
+                (Some(END), _) => ended = true,
+                _ => modes.extend(place(folder, &path, entry)?),
+            }
+            Ok(())
+        })?;
+        // Last and deepest first, as a mode may forbid writing.
+        modes.drain(..).rev().try_for_each(|(part, path, mode)| {
+            folder.open_dir(part)?.set_permissions(path, Permissions::from_mode(mode))
+        })?;
+        ended.then_some(()).ok_or(io::Error::other("it is cut short"))?;
+        // The engine would inflate a compressed one, past any limit.
+        let mut magic = [0; 4];
+        folder.open(ROOTFS)?.read_exact(&mut magic)?;
+        (magic.is_ascii() && !magic.starts_with(b"BZh"))
+            .then_some(())
+            .ok_or(io::Error::other("its root filesystem is compressed"))?;
+        walk(folder.open(ROOTFS)?, &mut limit.as_bytes(), |_| Ok(()))?;
+        manifest.take().ok_or(io::Error::other("it has no manifest"))
+    };
+    read().map_err(|error: io::Error| match error.kind() {
+        io::ErrorKind::FileTooLarge => {
+            Error::new(ErrorKind::TooLarge, format!("the archive unpacks to over {limit}"))
+                .fix("raise max_import")
+        }
+        io::ErrorKind::StorageFull => Error::io("unpack the archive", &error),
+        _ => Error::invalid(format!("not a whole napbox checkpoint: {error}")).fix("export it again"),
+    })
+}
+
+/// Writes one entry of `files/PART/…` beneath that part. Returns a folder's mode, to be set afterwards.
+fn place(
+    folder: &Dir,
+    path: &Path,
+    entry: &mut tar::Entry<'_, &mut dyn Read>,
+) -> io::Result<Option<(&'static str, std::path::PathBuf, u32)>> {
+    let within = |part: &'static str| Some((part, path.strip_prefix(Path::new(FILES).join(part)).ok()?));
+    let is_plain = |below: &Path| {
+        below.components().all(|it| matches!(it, Component::Normal(_))) && below.iter().count() < MAX_DEPTH
+    };
+    let Some((part, below)) = PARTS.into_iter().find_map(within).filter(|(_, below)| is_plain(below)) else {
+        return Err(io::Error::other(format!("the entry {path:?} lies outside its folders")));
+    };
+    folder.create_dir_all(part)?;
+    let (root, mode) = (folder.open_dir(part)?, entry.header().mode()? & 0o777);
+    match entry.header().entry_type() {
+        EntryType::Directory if below == Path::new("") => {}
+        EntryType::Directory => return root.create_dir_all(below).map(|()| Some((part, below.into(), mode))),
+        EntryType::Symlink => root.symlink_contents(entry.link_name()?.unwrap_or_default(), below)?,
+        EntryType::Regular | EntryType::GNUSparse => {
+            let mut file: File =
+                root.open_with(below, OpenOptions::new().write(true).create_new(true))?.into_std();
+            io::copy(entry, &mut file)?;
+            file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+            let modified =
+                std::time::UNIX_EPOCH.checked_add(std::time::Duration::from_secs(entry.header().mtime()?));
+            modified.map_or(Ok(()), |time| file.set_modified(time))?;
+        }
+        _ => return Err(io::Error::other(format!("the entry {path:?} is no file, folder or symlink"))),
+    }
+    Ok(None)
+}

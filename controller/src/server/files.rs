@@ -1,0 +1,183 @@
+//! `/v1`: a workspace's files, as raw bytes in flat memory.
+
+use std::io::{self, Read, Write};
+
+use axum::{
+    Extension, Json,
+    body::{Body, Bytes},
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use futures_util::{StreamExt, stream};
+use serde::Deserialize;
+use tokio::sync::mpsc;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use super::{
+    Api,
+    http::{Answer, Path, Query, announced_length},
+    tenants::{Caller, Tenant},
+};
+use crate::{
+    Entry, Error, ErrorKind, Result, Workspace,
+    error::{Doing, blocking},
+};
+
+const CHUNK: u64 = 512 << 10;
+
+pub fn routes() -> Api {
+    Api::new().routes(routes!(read, write, remove)).routes(routes!(list, mkdir)).routes(routes!(stat))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct At {
+    /// Relative to the workspace, or starting with /workspace or /sandbox.
+    path: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct As {
+    /// Permission bits, as a decimal number.
+    mode: Option<u32>,
+    /// Make a symlink to this target, and ignore the body.
+    symlink: Option<String>,
+}
+
+async fn with_files<T: Send + 'static>(
+    tenant: &Tenant,
+    name: &str,
+    work: impl FnOnce(Workspace) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let workspace = tenant.sandbox(name).await?.workspace()?;
+    blocking(move || work(workspace)).await
+}
+
+/// A response whose chunks come from another task. An error cuts the connection, so that it cannot pass for whole.
+pub fn chunked() -> (mpsc::Sender<io::Result<Bytes>>, Response) {
+    let (sender, mut receiver) = mpsc::channel(2);
+    let body = Body::from_stream(stream::poll_fn(move |context| receiver.poll_recv(context)));
+    (sender, ([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
+}
+
+/// Download a file.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/files", params(("name" = String, Path, example = "job"), At), responses((status = 200, description = "Its bytes", content_type = "application/octet-stream")))]
+async fn read(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+) -> Answer<Response> {
+    let (ticket, file) = (tenant.admit()?, with_files(&tenant, &name, |files| files.open(path)).await?);
+    let (mut left, (sender, mut response)) =
+        (file.metadata().map_or(0, |metadata| metadata.len()), chunked());
+    response.headers_mut().insert(header::CONTENT_LENGTH, left.into());
+    tokio::task::spawn_blocking(move || {
+        let _ticket = ticket;
+        while left > 0 {
+            let mut chunk = Vec::with_capacity(usize::try_from(left.min(CHUNK)).unwrap_or(0));
+            let read = (&file).take(left.min(CHUNK)).read_to_end(&mut chunk).unwrap_or(0);
+            left = if read > 0 && sender.blocking_send(Ok(chunk.into())).is_ok() {
+                left - read as u64
+            } else {
+                0
+            };
+        }
+    });
+    Ok(response)
+}
+
+/// Upload a file, making missing folders. It replaces an old one only once it is whole, and may be as large
+/// as the sandbox's disk limit leaves room for.
+#[utoipa::path(put, path = "/v1/sandboxes/{name}/files", params(("name" = String, Path, example = "job"), At, As), request_body(content_type = "application/octet-stream"), responses((status = 204, description = "It was written")))]
+async fn write(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+    Query(how): Query<As>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<StatusCode> {
+    let (_ticket, sandbox) = (tenant.admit()?, tenant.sandbox(&name).await?);
+    let (files, mut room) = (sandbox.workspace()?, sandbox.disk_left());
+    let too_large = || {
+        Error::new(ErrorKind::TooLarge, "the file would take the sandbox past its disk limit")
+            .fix("delete some files, or raise the limit")
+    };
+    if announced_length(&headers).is_some_and(|length| length > room) {
+        return Err(too_large().into());
+    }
+    let (sender, mut receiver) = mpsc::channel::<Option<Bytes>>(4);
+    let store = blocking(move || {
+        if let Some(target) = how.symlink {
+            return files.symlink(target, &path);
+        }
+        let mut upload = files.upload(&path)?;
+        while let Some(chunk) =
+            receiver.blocking_recv().ok_or_else(|| Error::invalid("the upload was cut short"))?
+        {
+            room = room.checked_sub(chunk.len() as u64).ok_or_else(too_large)?;
+            upload.write_all(&chunk).doing("write", path.as_ref())?;
+        }
+        upload.finish().and_then(|()| how.mode.map_or(Ok(()), |mode| files.set_mode(&path, mode)))
+    });
+    // `None` marks the true end; a body that fails just drops the sender.
+    let receive = async move {
+        let mut chunks = body.into_data_stream();
+        while let Ok(chunk) = chunks.next().await.transpose() {
+            let is_last = chunk.is_none();
+            if sender.send(chunk).await.is_err() || is_last {
+                break;
+            }
+        }
+    };
+    tokio::join!(store, receive).0?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Remove a file, a symlink or a whole folder.
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}/files", operation_id = "remove_file", params(("name" = String, Path, example = "job"), At), responses((status = 204, description = "It is gone")))]
+async fn remove(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+) -> Answer<StatusCode> {
+    with_files(&tenant, &name, |files| files.remove(path)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List a folder.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/folders", operation_id = "list_folder", params(("name" = String, Path, example = "job"), At), responses((status = 200, description = "What it holds", body = Vec<Entry>)))]
+async fn list(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+) -> Answer<Json<Vec<Entry>>> {
+    Ok(Json(with_files(&tenant, &name, |files| files.list(path)).await?))
+}
+
+/// Make a folder, and any missing above it.
+#[utoipa::path(put, path = "/v1/sandboxes/{name}/folders", params(("name" = String, Path, example = "job"), At, ("mode" = Option<u32>, Query, description = "Permission bits, as a decimal number.")), responses((status = 204, description = "It is there")))]
+async fn mkdir(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+    Query(how): Query<As>,
+) -> Answer<StatusCode> {
+    with_files(&tenant, &name, move |files| {
+        files.mkdir(&path).and_then(|()| how.mode.map_or(Ok(()), |mode| files.set_mode(&path, mode)))
+    })
+    .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Say what a path is, following symlinks.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/stat", params(("name" = String, Path, example = "job"), At), responses((status = 200, description = "What it is", body = Entry)))]
+async fn stat(
+    Extension(tenant): Caller,
+    Path(name): Path<String>,
+    Query(At { path }): Query<At>,
+) -> Answer<Json<Entry>> {
+    Ok(Json(with_files(&tenant, &name, |files| files.stat(path)).await?))
+}

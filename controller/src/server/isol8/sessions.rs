@@ -1,0 +1,217 @@
+//! isol8's sessions: named sandboxes under a reserved prefix, which expire with their files when unused.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use axum::{Extension, Json};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    Error, ErrorKind, Language, Pair, Result, Workspace,
+    api::decode_base64,
+    error::{Doing, blocking},
+    fleet::digest,
+    server::{
+        MAX_BODY, Server,
+        http::{Answer, Body, Path, Query},
+        tenants::{Caller, Tenant},
+    },
+};
+
+pub const SESSION_PREFIX: &str = "isol8-";
+const ID_LABEL: &str = "isol8.session";
+const RUNTIME_LABEL: &str = "isol8.runtime";
+const MAX_ID: usize = 1024;
+
+/// What is known of a session only while the server runs.
+#[derive(Default)]
+pub struct Live {
+    executions: usize,
+    /// Those of its first execution. They are never stored, so after a restart the next execution's count.
+    secrets: Option<BTreeMap<String, String>>,
+}
+
+pub(super) fn name_of(id: &str) -> Result<String> {
+    if id.len() > MAX_ID {
+        Err(Error::invalid(format!("a sessionId may have {MAX_ID} bytes")))
+    } else {
+        Ok(format!("{SESSION_PREFIX}{}", digest([id])))
+    }
+}
+
+pub(super) fn labels(id: &str, runtime: Language) -> Vec<Pair> {
+    vec![Pair(ID_LABEL.into(), id.into()), Pair(RUNTIME_LABEL.into(), runtime.to_string())]
+}
+
+pub(super) async fn runtime_of(tenant: &Tenant, name: &str) -> Option<Language> {
+    tenant.fleet.sandbox(name).await.ok()?.spec().labels.get(RUNTIME_LABEL)?.parse().ok()
+}
+
+/// The session's first secrets, with any that this execution adds: to ignore those would leave them unmasked.
+pub(super) fn remember_secrets(
+    tenant: &Tenant,
+    name: &str,
+    given: Option<BTreeMap<String, String>>,
+) -> Option<BTreeMap<String, String>> {
+    let mut sessions = tenant.sessions();
+    let first = sessions
+        .entry(name.into())
+        .or_default()
+        .secrets
+        .get_or_insert_with(|| given.clone().unwrap_or_default());
+    Some(first.clone().into_iter().chain(given.into_iter().flatten()).collect())
+}
+
+/// Its time is when the session was last used.
+fn stamp(tenant: &Tenant, name: &str) -> Option<PathBuf> {
+    tenant.fleet.home().sandbox(name).ok().map(|folder| folder.join("last-used"))
+}
+
+/// The folder's own time stands in if the server died before the first stamp.
+fn last_used(tenant: &Tenant, name: &str) -> Option<SystemTime> {
+    let stamp = stamp(tenant, name)?;
+    stamp.metadata().or(stamp.parent()?.metadata()).and_then(|metadata| metadata.modified()).ok()
+}
+
+/// A use of a session, which keeps it from expiring until dropped.
+pub(super) struct Visit(Arc<Tenant>, String);
+
+impl Visit {
+    pub fn begin(tenant: &Arc<Tenant>, id: String) -> Self {
+        let name = name_of(&id).unwrap_or_default();
+        tenant.sessions().entry(name.clone()).or_default().executions += 1;
+        Self(tenant.clone(), name)
+    }
+
+    pub fn note(&self) {
+        let _ = stamp(&self.0, &self.1).map(|path| File::create(path)?.set_modified(SystemTime::now()));
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.note();
+        self.0
+            .sessions()
+            .entry(self.1.clone())
+            .and_modify(|live| live.executions = live.executions.saturating_sub(1));
+    }
+}
+
+fn is_active(tenant: &Tenant, name: &str) -> bool {
+    tenant.sessions().get(name).is_some_and(|live| live.executions > 0)
+}
+
+/// Every session's sandbox and id.
+async fn all(tenant: &Tenant) -> Vec<(String, String)> {
+    let mut sessions = Vec::new();
+    for name in tenant.fleet.sandbox_names().into_iter().filter(|name| name.starts_with(SESSION_PREFIX)) {
+        let id =
+            tenant.fleet.sandbox(&name).await.ok().and_then(|sandbox| sandbox.spec().labels.remove(ID_LABEL));
+        sessions.extend(id.filter(|id| name_of(id).as_ref() == Ok(&name)).map(|id| (name, id)));
+    }
+    sessions
+}
+
+pub async fn expire_sessions(server: Arc<Server>) {
+    let Some(expiry) =
+        server.tenants.all().next().and_then(|tenant| tenant.fleet.settings().session_expiry.duration())
+    else {
+        return;
+    };
+    loop {
+        tokio::time::sleep((expiry / 4).clamp(Duration::from_millis(100), Duration::from_secs(60))).await;
+        for tenant in server.tenants.all() {
+            for (name, _) in all(tenant).await {
+                let is_stale = last_used(tenant, &name)
+                    .and_then(|time| time.elapsed().ok())
+                    .is_some_and(|unused| unused >= expiry);
+                if is_stale && !is_active(tenant, &name) {
+                    tenant
+                        .fleet
+                        .remove(&name)
+                        .await
+                        .unwrap_or_else(|error| tracing::warn!("expiring a session: {error}"));
+                }
+            }
+            let names = tenant.fleet.sandbox_names();
+            tenant.sessions().retain(|name, live| live.executions > 0 || names.contains(name));
+        }
+    }
+}
+
+pub async fn list(Extension(tenant): Caller) -> Json<Value> {
+    let describe = |(name, id): (String, String)| {
+        let time = humantime::format_rfc3339_millis(last_used(&tenant, &name).unwrap_or(SystemTime::now()));
+        json!({ "id": id, "isActive": is_active(&tenant, &name), "lastAccessedAt": time.to_string() })
+    };
+    Json(json!({ "sessions": all(&tenant).await.into_iter().map(describe).collect::<Vec<_>>() }))
+}
+
+pub async fn remove(Extension(tenant): Caller, Path(id): Path<String>) -> Answer<Json<Value>> {
+    let name = name_of(&id)?;
+    tenant.sessions().remove(&name);
+    match tenant.fleet.remove(&name).await {
+        Err(error) if error.kind != ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(Json(json!({ "ok": true }))),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FileRequest {
+    session_id: Option<String>,
+    path: Option<String>,
+    content: Option<String>,
+}
+
+impl FileRequest {
+    /// Also returns how many bytes the session's disk limit leaves.
+    async fn open(&self, tenant: &Arc<Tenant>) -> Result<(Workspace, PathBuf, u64)> {
+        let (id, path) = self
+            .session_id
+            .as_ref()
+            .zip(self.path.as_ref())
+            .ok_or_else(|| Error::invalid("Missing sessionId or path"))?;
+        let sandbox = tenant.fleet.sandbox(&name_of(id)?).await.map_err(|error| match error.kind {
+            ErrorKind::NotFound => Error::new(ErrorKind::NotFound, "Session not found"),
+            _ => error,
+        })?;
+        drop(Visit::begin(tenant, id.clone()));
+        Ok((sandbox.workspace()?, path.into(), sandbox.disk_left()))
+    }
+}
+
+pub async fn write_file(Extension(tenant): Caller, Body(request): Body<FileRequest>) -> Answer<Json<Value>> {
+    let (files, path, room) = request.open(&tenant).await?;
+    let bytes = decode_base64(&request.content.ok_or_else(|| Error::invalid("Missing content"))?)?;
+    if bytes.len() as u64 > room {
+        return Err(
+            Error::new(ErrorKind::TooLarge, "the file would take the session past its disk limit").into()
+        );
+    }
+    blocking(move || files.write(path, bytes)).await?;
+    Ok(Json(json!({ "ok": true })))
+}
+
+pub async fn read_file(Extension(tenant): Caller, Query(request): Query<FileRequest>) -> Answer<Json<Value>> {
+    let ((files, path, _), _ticket) = (request.open(&tenant).await?, tenant.queue().await?);
+    let read = move || {
+        let mut bytes = Vec::new();
+        files.open(&path)?.take(MAX_BODY.as_bytes() + 1).read_to_end(&mut bytes).doing("read", &path)?;
+        let too_large = || {
+            Error::new(ErrorKind::TooLarge, format!("the file is over {MAX_BODY}"))
+                .fix("use a named sandbox under /v1")
+        };
+        if bytes.len() > MAX_BODY.as_usize() { Err(too_large()) } else { Ok(BASE64_STANDARD.encode(bytes)) }
+    };
+    Ok(Json(json!({ "content": blocking(read).await? })))
+}
