@@ -1,7 +1,9 @@
 //! The control folder: the one place on the host that the watchdog can reach and the workload cannot.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Read, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -46,6 +48,10 @@ pub struct Settings {
     pub disk: Option<DiskLimit>,
     /// Whether the sandbox is claimed for one run at a time.
     pub spare: Option<Spare>,
+    /// Whether each command's processes are marked with a group, where subreapers do not work.
+    pub marks_commands: bool,
+    /// A program to run as the workload and to exit with, such as a VMM. No other command is then accepted.
+    pub main: Vec<String>,
 }
 
 /// The workload's identity inside the container.
@@ -55,6 +61,8 @@ pub struct User {
     pub uid: u32,
     /// Its group id.
     pub gid: u32,
+    /// A further group, such as that of `/dev/kvm`.
+    pub group: Option<u32>,
     /// Whether it keeps the container's capabilities, as a system package manager must.
     pub capable: bool,
 }
@@ -104,7 +112,7 @@ pub trait ControlFile: Serialize + DeserializeOwned {
 
     /// Reads it from `folder`.
     fn load(folder: &Path) -> io::Result<Self> {
-        frame::decode(&fs::read(folder.join(Self::NAME))?)
+        read(&folder.join(Self::NAME))
     }
 
     /// Replaces it in `folder`.
@@ -134,12 +142,21 @@ pub const LIFELINE: &str = "lifeline";
 /// In [`PROXY`]: the hosts that were refused, one a line.
 pub const REFUSED: &str = "refused";
 
+/// Reads a file of a control folder. A guest's kernel can write there, so it may be a symlink, a FIFO or huge.
+pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    let file = fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+    let mut bytes = Vec::new();
+    file.take(frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes)?;
+    frame::decode(&bytes)
+}
+
 /// Replaces a file in one step, readable by its owner and the folder's group. Each file has one writer at a time.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    use std::{io::Write, os::unix::fs::PermissionsExt};
     let draft = path.with_extension("new");
-    let mut file = fs::File::create(&draft)?;
-    file.set_permissions(fs::Permissions::from_mode(0o640))?;
+    let _ = fs::remove_file(&draft);
+    let mut file = fs::File::create_new(&draft)?;
+    // In a guest the file is not the writer's own, and the watchdog's umask has already done this.
+    let _ = file.set_permissions(fs::Permissions::from_mode(0o640));
     file.write_all(bytes)?;
     fs::rename(draft, path)
 }

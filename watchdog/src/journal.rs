@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    control::replace,
+    control::{read, replace},
     frame::{self, Tag},
     protocol::{CommandId, CommandInfo, Exit},
 };
@@ -57,7 +57,7 @@ fn path(control: &Path, id: CommandId) -> PathBuf {
 impl Entry {
     /// Reads the entry of `id`.
     pub fn load(control: &Path, id: CommandId) -> io::Result<Self> {
-        frame::decode(&fs::read(path(control, id))?)
+        read(&path(control, id))
     }
 
     /// Writes it.

@@ -6,12 +6,12 @@ use bollard::{
     container::LogOutput,
     exec::StartExecResults,
     models::{
-        ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, ExecConfig, HealthConfig,
-        HostConfig, HostConfigLogConfig, Mount, MountType,
+        ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, DeviceMapping, ExecConfig,
+        HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
     },
     query_parameters::{
         ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
-        LogsOptions, RemoveContainerOptions, StopContainerOptions,
+        LogsOptions, RemoveContainerOptions, StopContainerOptions, UploadToContainerOptions,
     },
 };
 use futures_util::{Stream, StreamExt};
@@ -42,6 +42,7 @@ pub(crate) struct Blueprint {
     pub keep_id: bool,
     pub auto_remove: bool,
     pub oci_runtime: Option<String>,
+    pub devices: Vec<String>,
     pub grace: Duration,
 }
 
@@ -151,6 +152,17 @@ impl Engine {
             ipc_mode: Some("private".into()),
             init: Some(false),
             runtime: blueprint.oci_runtime,
+            devices: Some(
+                blueprint
+                    .devices
+                    .into_iter()
+                    .map(|path| DeviceMapping {
+                        path_on_host: Some(path.clone()),
+                        path_in_container: Some(path),
+                        cgroup_permissions: Some("rw".into()),
+                    })
+                    .collect(),
+            ),
             auto_remove: Some(blueprint.auto_remove),
             log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(log_limit) }),
             ..Default::default()
@@ -255,6 +267,17 @@ impl Engine {
             .get_container_archive_info(id, Some(ContainerArchiveInfoOptions { path: path.into() }))
             .await;
         Ok(self.optional("look into the container", found)?.is_some())
+    }
+
+    /// Unpacks a tar archive over the container's filesystem.
+    pub async fn upload(&self, id: &str, archive: tokio::fs::File) -> Result<()> {
+        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        let body = bollard::body_try_stream(tokio_util::io::ReaderStream::with_capacity(archive, 1 << 20));
+        self.docker()
+            .await?
+            .upload_to_container(id, Some(options), body)
+            .await
+            .map_err(|error| self.failed("add files to an image", error))
     }
 
     /// Writes the container's filesystem as one tar archive.

@@ -4,6 +4,7 @@ mod containers;
 mod images;
 
 use std::{
+    collections::BTreeMap,
     fs,
     os::unix::{fs::MetadataExt, net::UnixStream},
     path::{Path, PathBuf},
@@ -51,7 +52,8 @@ pub(crate) struct Traits {
     pub apparmor: bool,
     pub selinux: bool,
     pub cpus: i64,
-    pub runtimes: Vec<String>,
+    /// Each OCI runtime with its arguments.
+    pub runtimes: BTreeMap<String, Vec<String>>,
     pub storage: Option<PathBuf>,
     pub default_registry: String,
 }
@@ -213,7 +215,12 @@ impl Engine {
             apparmor: has("apparmor"),
             selinux: has("selinux"),
             cpus: info.ncpu.unwrap_or(1),
-            runtimes: info.runtimes.iter().flat_map(|runtimes| runtimes.keys().cloned()).collect(),
+            runtimes: info
+                .runtimes
+                .iter()
+                .flatten()
+                .map(|(name, it)| (name.clone(), it.runtime_args.clone().unwrap_or_default()))
+                .collect(),
             default_registry: info.index_server_address.clone().unwrap_or_default(),
             storage: info.docker_root_dir.as_ref().map(PathBuf::from),
         })

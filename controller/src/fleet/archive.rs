@@ -17,14 +17,12 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     Checkpoint, Fleet,
-    cell::Role,
     checkpoints::{FORMAT, MANIFEST, Manifest, PARTS},
-    home::SPARES,
     images::Image,
     packages::custom_reference,
 };
 use crate::{
-    engine::{Blueprint, ImageDetails},
+    engine::ImageDetails,
     error::{Doing, Error, ErrorKind, Result, blocking},
     sandbox::open_folder,
     spec::{Network, Size, Source, Spec, User, check_name},
@@ -109,29 +107,6 @@ impl Fleet {
             isolation: isolation.max(ours.isolation),
             ..ours
         }
-    }
-
-    /// Writes an image's files as one flat tar archive. Engines do that only for a container.
-    pub(super) async fn flatten(&self, image: &str, path: &Path) -> Result<()> {
-        let (_, name, _lock) = self.reserve(Role::Builder, "export")?;
-        let blueprint = Blueprint {
-            name: self.container_name(&name, Role::Builder.as_str()),
-            image: image.into(),
-            entrypoint: vec!["/never-started".into()],
-            labels: self.labels(&name, Role::Builder),
-            ..Blueprint::default()
-        };
-        let exported = async {
-            let (file, id) = (
-                tokio::fs::File::create(path).await.doing("make", path)?,
-                self.engine().create(blueprint).await?,
-            );
-            let exported =
-                self.engine().export(&id, tokio::io::BufWriter::with_capacity(1 << 20, file)).await;
-            exported.and(self.engine().remove(&id).await)
-        };
-        let exported = exported.await;
-        exported.and(self.home().discard(&self.home().path(SPARES, &name)).await)
     }
 }
 

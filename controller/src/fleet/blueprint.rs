@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The watchdog drops CHOWN and SETPCAP as soon as it has started.
-const WATCHDOG_CAPABILITIES: [&str; 5] = ["SETUID", "SETGID", "SETPCAP", "KILL", "CHOWN"];
+pub(super) const WATCHDOG_CAPABILITIES: [&str; 5] = ["SETUID", "SETGID", "SETPCAP", "KILL", "CHOWN"];
 const PACKAGE_MANAGER_CAPABILITIES: [&str; 2] = ["DAC_OVERRIDE", "FOWNER"];
 /// Runtimes size their pools by the host's cores unless one of these tells them the sandbox's share.
 const THREAD_COUNTS: [&str; 9] = [
@@ -75,7 +75,7 @@ impl Cell {
         let mut binds = vec![ours(kit.clone(), KIT, false), ours(self.control(), CONTROL, true)];
         // A package manager has to edit the image's own list of users.
         let users: &[&str] = if self.role == Role::Builder { &[] } else { &["etc/passwd", "etc/group"] };
-        let hosts = (spec.network != Network::Open).then_some(&"etc/hosts");
+        let hosts = (spec.network != Network::Open || self.is_microvm()).then_some(&"etc/hosts");
         binds.extend(
             users.iter().chain(hosts).map(|file| ours(kit.join(file), Path::new("/").join(file), false)),
         );
@@ -86,6 +86,9 @@ impl Cell {
             binds.extend([WORKSPACE].into_iter().chain(alias).map(bind));
         }
         binds.extend(self.home().map(|home| ours(home, HOME, true)));
+        binds.extend(
+            Some(ours(kit.join("tmp"), "/tmp", true)).filter(|tmp| !spec.read_only && tmp.source.exists()),
+        );
         if spec.mounts_node_modules() && self.role != Role::Builder {
             binds.push(ours(kit.join("packages/node_modules"), "/node_modules", false));
         }
@@ -166,11 +169,14 @@ impl Cell {
             expires: container.expires,
             grace: spec.grace.0,
             self_stop: spec.self_stop,
-            user: control::User {
-                uid: container.owner.uid,
-                gid: container.owner.gid,
-                capable: *role == Role::Builder,
+            user: match role {
+                Role::Builder => control::User { capable: true, ..Default::default() },
+                _ => {
+                    control::User { uid: container.owner.uid, gid: container.owner.gid, ..Default::default() }
+                }
             },
+            marks_commands: spec.isolation == Isolation::Gvisor,
+            main: Vec::new(),
             env: self.environment().into_iter().collect(),
             scratch: self.scratch().into_iter().map(|(path, _)| path.into()).collect(),
             filtered: spec.network == Network::Filtered,
@@ -211,7 +217,8 @@ impl Fleet {
         });
         let extra: &[&str] = if *role == Role::Builder { &PACKAGE_MANAGER_CAPABILITIES } else { &[] };
         // A socket in TIME_WAIT would outlive the run that made it.
-        let no_time_wait = (*role == Role::Spare).then(|| ("net.ipv4.tcp_max_tw_buckets".into(), "0".into()));
+        let no_time_wait = (*role == Role::Spare && !cell.is_microvm())
+            .then(|| ("net.ipv4.tcp_max_tw_buckets".into(), "0".into()));
         Ok(Blueprint {
             name: self.container_name(name, &container.generation),
             hostname: Some(cell.hostname()),
@@ -230,6 +237,7 @@ impl Fleet {
                 .collect(),
             sysctls: no_time_wait.into_iter().collect(),
             keep_id: container.owner.keep_id,
+            devices: Vec::new(),
             auto_remove: *role != Role::Named,
             oci_runtime: if spec.isolation == Isolation::Gvisor {
                 Some(RUNSC.into())
@@ -243,9 +251,10 @@ impl Fleet {
     /// The proxy shares the host's network, which takes no address and no set-up; it listens on no port there.
     pub(super) async fn proxy_blueprint(&self, cell: &Cell, image: String) -> Result<Blueprint> {
         // It joins the group of its folder, which a rootless engine shows as root's.
-        let on_host = cell.control().metadata().doing("use", &cell.control())?.gid();
+        let folder = cell.container_control().join(PROXY);
+        let on_host = folder.metadata().doing("use", &folder)?.gid();
         let group = if self.engine().traits().await?.rootless { 0 } else { on_host };
-        let mut binds = vec![ours(cell.kit(), KIT, false), ours(cell.control().join(PROXY), "/proxy", true)];
+        let mut binds = vec![ours(cell.kit(), KIT, false), ours(folder, "/proxy", true)];
         binds.extend(
             self.settings().dns.map(|_| ours(cell.kit().join("etc/resolv.conf"), "/etc/resolv.conf", false)),
         );

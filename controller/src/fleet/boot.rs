@@ -18,7 +18,7 @@ use super::{
 use crate::{
     engine::{RunState, elsewhere},
     error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{Workspace, unexpected},
+    sandbox::{VM_LINK, Workspace, unexpected},
     spec::{HOME, Network, WORKSPACE},
 };
 
@@ -33,9 +33,10 @@ impl Fleet {
         let (control, id) = (cell.control(), &cell.container.id);
         let prepared = cell.clone();
         blocking(move || prepared.hand_over_files().and_then(|()| make_mount_points(&prepared))).await?;
-        cell.watchdog_settings().save(&control).doing("write to", &control)?;
-        for stale in [Phase::NAME, SOCKET] {
-            let _ = fs::remove_file(control.join(stale));
+        cell.save_settings()?;
+        for stale in [control.join(Phase::NAME), control.join(SOCKET), cell.folder.join(VM_LINK).join(SOCKET)]
+        {
+            let _ = fs::remove_file(stale);
         }
         let proxy =
             if cell.spec.network == Network::Filtered { Some(self.start_proxy(cell).await?) } else { None };
@@ -82,7 +83,7 @@ impl Fleet {
 
     /// Returns the proxy's container, which lives until the watchdog that connects to it exits.
     async fn start_proxy(&self, cell: &Cell) -> Result<String> {
-        let folder = cell.control().join(PROXY);
+        let folder = cell.container_control().join(PROXY);
         for stale in [LIFELINE, SOCKET] {
             let _ = fs::remove_file(folder.join(stale));
         }
@@ -113,8 +114,8 @@ impl Fleet {
                     cell.spec.grace.0 + Duration::from_secs(5),
                     connection.frames.next(),
                 );
-                // A relay can end before the watchdog does, which a socket cannot.
-                if exit.await.is_ok() && !self.link(cell).is_relayed() {
+                // A relay, or a guest, ends before its container does.
+                if exit.await.is_ok() && !self.link(cell).is_relayed() && !cell.is_microvm() {
                     return Ok(None);
                 }
             }
@@ -154,6 +155,17 @@ impl Fleet {
     pub(super) async fn dismantle(&self, cell: &Cell) -> Result<()> {
         self.engine().remove(&cell.container.id).await?;
         self.home().discard(&if cell.role == Role::Named { cell.kit() } else { cell.folder.clone() }).await
+    }
+}
+
+impl Cell {
+    pub fn save_settings(&self) -> Result<()> {
+        if self.is_microvm() {
+            self.vmm_settings()
+                .save(&self.container_control())
+                .doing("write to", &self.container_control())?;
+        }
+        self.watchdog_settings().save(&self.control()).doing("write to", &self.control())
     }
 }
 

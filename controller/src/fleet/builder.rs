@@ -3,27 +3,34 @@
 //!
 //! The host's certificates are mounted and its logins belong to one command, so neither enters an image.
 
-use std::{collections::VecDeque, path::PathBuf, time::Duration};
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use napbox_watchdog::{
-    control::{ControlFile, PROXY},
+    control::{ControlFile, GATE, PROXY},
     rules::{Host, Rules},
 };
+
+use tokio::io::AsyncWriteExt;
 
 use super::{
     Fleet, Lease, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
     cell::{Cell, Role},
+    home::SPARES,
     host_network::{Indexes, urls_in},
     images::{INSTALL_SYSTEM, Image, MODULES},
     isolation::Level,
     owner::Owner,
 };
 use crate::{
-    engine::Commit,
+    engine::{Blueprint, Commit},
     error::{Doing, Error, ErrorKind, Result},
     notice::Task,
     sandbox::{Command, Event},
-    spec::{Cpus, Manager, Network, Size, Source, Spec, WORKSPACE},
+    spec::{Cpus, Isolation, Manager, Network, Size, Source, Spec, WORKSPACE},
 };
 
 const LIST_MIRRORS: &str = include_str!("../../images/list-mirrors.sh");
@@ -77,8 +84,14 @@ impl Fleet {
             ..Spec::new(Duration::from_secs(60).into(), (2 * TIMEOUT).into())
         };
         let user = self.admit(&spec).await?;
-        let (role, owner) =
-            if manager == Manager::System { (Role::Builder, Owner::ROOT) } else { (Role::Installer, user) };
+        let (role, owner) = match manager {
+            // A guest is root inside whoever runs it, and that has to be who owns its image's files.
+            Manager::System if level.isolation == Isolation::Microvm && user.on_host().is_none() => {
+                (Role::Builder, user)
+            }
+            Manager::System => (Role::Builder, Owner::ROOT),
+            _ => (Role::Installer, user),
+        };
         let (cell, lease) =
             self.launch(self.reserve(role, manager.as_str())?, spec, (image, owner), installs).await?;
         let workshop = Workshop { cell, lease, indexes: Indexes::of_host(manager), task };
@@ -91,7 +104,7 @@ impl Fleet {
             .filter_map(|url| Some((Host::with_port(url.host_str()?)?.0, url.port_or_known_default()?)));
         let (rules, folder) = (
             Rules { mirrors: mirrors.collect(), ..self.rules(&workshop.cell)? },
-            workshop.cell.control().join(PROXY),
+            workshop.cell.container_control().join(PROXY),
         );
         rules.save(&folder).doing("write to", &folder).map(|()| workshop)
     }
@@ -117,6 +130,15 @@ impl Fleet {
                 .into_iter()
                 .chain(modules.map(|modules| format!("{MODULES}=,{}", modules.join(","))));
             workshop.task.progress("saving the image", None);
+            if workshop.cell.is_microvm() {
+                let changes = workshop.changes().await?;
+                let env = env.collect();
+                let commit = |id: String| async move {
+                    self.engine().upload(&id, changes).await?;
+                    self.commit(&id, reference, env).await
+                };
+                return self.with_container(&workshop.cell.container.image.id, commit).await;
+            }
             self.commit(workshop.lease.container(), reference, env.collect()).await
         };
         let built = built.await;
@@ -125,6 +147,36 @@ impl Fleet {
 }
 
 impl Fleet {
+    /// Writes an image's files as one flat tar archive.
+    pub(super) async fn flatten(&self, image: &str, path: &Path) -> Result<()> {
+        let file = tokio::io::BufWriter::with_capacity(
+            1 << 20,
+            tokio::fs::File::create(path).await.doing("make", path)?,
+        );
+        self.with_container(image, |id| async move { self.engine().export(&id, file).await }).await
+    }
+
+    /// Lends `work` a container of `image` that is never started, as engines get at an image's files only so.
+    async fn with_container<F: Future<Output = Result<()>>>(
+        &self,
+        image: &str,
+        work: impl FnOnce(String) -> F,
+    ) -> Result<()> {
+        let (role, name, _lock) = self.reserve(Role::Builder, "files")?;
+        let blueprint = Blueprint {
+            name: self.container_name(&name, role.as_str()),
+            image: image.into(),
+            entrypoint: vec!["/never-started".into()],
+            labels: self.labels(&name, role),
+            ..Blueprint::default()
+        };
+        let done = async {
+            let id = self.engine().create(blueprint).await?;
+            work(id.clone()).await.and(self.engine().remove(&id).await)
+        };
+        done.await.and(self.home().discard(&self.home().path(SPARES, &name)).await)
+    }
+
     /// An engine cannot drop a container's labels from its image, only empty them. That is enough to keep
     /// containers that others make from it out of our scope.
     pub(super) async fn commit(&self, container: &str, reference: &str, env: Vec<String>) -> Result<()> {
@@ -144,6 +196,35 @@ impl Workshop {
                 .extend(urls_in(value).iter().filter_map(|url| url.password().map(String::from)));
             command.env(name, value)
         })
+    }
+
+    /// The files that a guest has added to its root or changed there, as a tar archive.
+    async fn changes(&self) -> Result<tokio::fs::File> {
+        let script = format!("cd {GATE}/changes && find . -type c -delete && tar -c --owner=0 --group=0 .");
+        let (path, mut process) =
+            (self.cell.folder.join("changes.tar"), self.lease.spawn(&Command::shell(script).cwd("/")).await?);
+        let (mut archive, mut room) =
+            (tokio::fs::File::create(&path).await.doing("make", &path)?, self.cell.spec.memory.as_usize());
+        loop {
+            match process.next().await? {
+                Some(Event::Stdout(bytes)) if bytes.len() <= room => {
+                    room -= bytes.len();
+                    archive.write_all(&bytes).await.doing("write", &path)?;
+                }
+                Some(Event::Stderr(_)) => {}
+                Some(Event::Exit(exit)) if exit.success() => {
+                    break archive.flush().await.doing("write", &path)?;
+                }
+                _ => {
+                    return Err(Error::new(
+                        ErrorKind::InstallFailed,
+                        "cannot read the installed files from the guest",
+                    )
+                    .fix("use an image with GNU tar"));
+                }
+            }
+        }
+        tokio::fs::File::open(&path).await.doing("read", &path)
     }
 
     /// Runs a command that downloads, and so may log in to the host's indexes.

@@ -95,11 +95,17 @@ impl Cell {
 
     /// The watchdog joins the control folder's group, and the setgid bit keeps what it makes there in ours.
     fn make_folders(&self) -> Result<()> {
-        for shared in [self.control(), self.control().join(journal::FOLDER)] {
-            make_folder(&shared, 0o2770)?;
+        for shared in [self.control(), self.control().join(journal::FOLDER)]
+            .iter()
+            .filter(|it| it.symlink_metadata().is_err())
+        {
+            make_folder(shared, 0o2770)?;
+        }
+        if self.is_microvm() {
+            self.make_vm_folders()?;
         }
         if self.spec.network == Network::Filtered {
-            make_folder(&self.control().join(PROXY), 0o2770)?;
+            make_folder(&self.container_control().join(PROXY), 0o2770)?;
         }
         let own_workspace = self.workspace().filter(|_| self.spec.workspace.is_none());
         own_workspace
@@ -198,7 +204,14 @@ impl Fleet {
         let (fleet, draft) = (self.clone(), cell.clone());
         let made = async {
             blocking(move || draft.make_folders().and_then(|()| fleet.pack_kit(&draft, &packages))).await?;
-            self.engine().create(self.blueprint(&cell).await?).await
+            let blueprint = self.blueprint(&cell).await?;
+            self.engine()
+                .create(if cell.is_microvm() {
+                    Box::pin(self.virtualize(&cell, blueprint)).await?
+                } else {
+                    blueprint
+                })
+                .await
         };
         match made.await {
             Ok(id) => cell.container.id = id,

@@ -230,7 +230,7 @@ impl Fleet {
         ];
         let (image, frozen) = match &cell {
             Some(cell) => {
-                parts.extend([(cell.kit().join("packages"), "packages"), (folder.join("tmp"), "tmp")]);
+                parts.extend([(cell.kit().join("packages"), "packages"), (cell.kit().join("tmp"), "tmp")]);
                 self.check_visible(cell).await?;
                 (cell.container.image.clone(), self.freeze(cell).await?)
             }

@@ -1,7 +1,7 @@
 //! `create` and `update`: acting on the reuse decision.
 
 use napbox_watchdog::{
-    control::{ControlFile, wall_clock},
+    control::wall_clock,
     protocol::{Request, VERSION},
 };
 
@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     engine::RunState,
-    error::{Doing, Error, Result, blocking},
+    error::{Error, Result, blocking},
+    sandbox::Link,
     spec::{
         Options, Spec, keywords,
         reuse::{self, Existing, Fit, Plan, Step},
@@ -194,7 +195,7 @@ impl Fleet {
             && !self.adjust(record, &mut cell, &plan).await?
         {
             plan.step = Step::Rebuild;
-            plan.reasons.push("this engine cannot change the limits of a container".into());
+            plan.reasons.push("its limits cannot be changed in place here".into());
         }
         if plan.step == Step::Rebuild {
             return rebuild(plan.spec, plan.reasons).await;
@@ -219,6 +220,9 @@ impl Fleet {
     /// Applies a live change, all but telling the watchdog. Returns false if the engine cannot.
     async fn adjust(&self, record: &Record, cell: &mut Cell, plan: &Plan) -> Result<bool> {
         let (old, new) = (self.limits(&record.spec).await?, self.limits(&plan.spec).await?);
+        if old != new && cell.is_microvm() {
+            return Ok(false);
+        }
         if old != new {
             self.admit(&plan.spec).await?;
         }
@@ -226,7 +230,7 @@ impl Fleet {
         let installs =
             if restock { Some(self.installs(&plan.spec, &cell.container.image).await?) } else { None };
         Record { unsettled: true, ..record.clone() }.save(&cell.folder)?;
-        if let Some(limits) = new.filter(|_| old != new || record.unsettled) {
+        if let Some(limits) = new.filter(|_| old != new || (record.unsettled && !cell.is_microvm())) {
             let updated = self.engine().update(&cell.container.id, limits).await;
             if old != new && updated != Ok(true) {
                 return record.save(&cell.folder).and(updated);
@@ -242,7 +246,12 @@ impl Fleet {
 
     /// Returns false if the sandbox stopped meanwhile.
     async fn reload(&self, cell: &Cell) -> Result<bool> {
-        cell.watchdog_settings().save(&cell.control()).doing("write to", &cell.control())?;
+        cell.save_settings()?;
+        if cell.is_microvm() {
+            Link::new(&self.shared.wires, cell.container_control(), &cell.container.id)
+                .ask(&Request::Reload)
+                .await?;
+        }
         let running = self.link(cell).status_after(&Request::Reload).await?.is_some();
         self.settle(cell).map(|()| running)
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use napbox_watchdog::{
-    control::{ControlFile, DiskUse, PROXY, REFUSED},
+    control::{ControlFile, DiskUse, REFUSED},
     protocol::{Reply, Request},
 };
 use tokio::{
@@ -221,7 +221,7 @@ impl Sandbox {
 /// only "403".
 pub(super) async fn start(link: Link, command: &Command, notices: &Notices) -> Result<Option<Started>> {
     const SHOWN: usize = 5;
-    let (folder, notices) = (link.control.join(PROXY), notices.clone());
+    let (folder, notices) = (link.proxy_folder(), notices.clone());
     let before =
         folder.exists().then(|| folder.join(REFUSED).metadata().map_or(0, |metadata| metadata.len()));
     let Some(mut started) = Process::start(&link, command).await? else { return Ok(None) };

@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{future::BoxFuture, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{Fleet, builder::Layer, digest, home::save_json, isolation::Level};
@@ -68,25 +68,28 @@ pub(crate) type Baked = BTreeMap<Runtime, BTreeSet<Package>>;
 /// `images/NAME/recipe` and `install.sh`.
 struct Recipe(&'static str, &'static str);
 
+macro_rules! recipe {
+    ($name:literal) => {
+        Recipe(
+            include_str!(concat!("../../images/", $name, "/recipe")),
+            include_str!(concat!("../../images/", $name, "/install.sh")),
+        )
+    };
+}
+
+const TOOLKIT: Recipe = recipe!("microvm");
+
 impl Recipe {
     fn of(runtime: Runtime) -> Self {
-        macro_rules! folder {
-            ($name:literal) => {
-                Self(
-                    include_str!(concat!("../../images/", $name, "/recipe")),
-                    include_str!(concat!("../../images/", $name, "/install.sh")),
-                )
-            };
-        }
         match runtime {
-            Runtime::Python => folder!("python"),
-            Runtime::Node => folder!("node"),
-            Runtime::Bun => folder!("bun"),
-            Runtime::Deno => folder!("deno"),
-            Runtime::Bash => folder!("bash"),
-            Runtime::NodePython => folder!("node-python"),
-            Runtime::Media => folder!("media"),
-            Runtime::Browser => folder!("browser"),
+            Runtime::Python => recipe!("python"),
+            Runtime::Node => recipe!("node"),
+            Runtime::Bun => recipe!("bun"),
+            Runtime::Deno => recipe!("deno"),
+            Runtime::Bash => recipe!("bash"),
+            Runtime::NodePython => recipe!("node-python"),
+            Runtime::Media => recipe!("media"),
+            Runtime::Browser => recipe!("browser"),
         }
     }
 
@@ -209,12 +212,22 @@ impl Fleet {
             .map_err(|error| if error.fix.is_none() { error.fix(advice) } else { error })
     }
 
-    pub(super) fn runtime_image(
-        &self,
-        runtime: Runtime,
-    ) -> futures_util::future::BoxFuture<'_, Result<Image>> {
-        let build = async move {
-            let recipe = Recipe::of(runtime);
+    pub(super) fn runtime_image(&self, runtime: Runtime) -> BoxFuture<'_, Result<Image>> {
+        Box::pin(self.built(runtime.as_str(), Recipe::of(runtime)))
+    }
+
+    /// The image in which microVMs run.
+    pub(crate) fn toolkit(&self) -> BoxFuture<'_, Result<Image>> {
+        Box::pin(self.built("microvm", TOOLKIT))
+    }
+
+    pub(crate) async fn has_toolkit(&self) -> Result<bool> {
+        Ok(self.engine().image(&format!("napbox/microvm:{}", TOOLKIT.digest())).await?.is_some())
+    }
+
+    async fn built(&self, name: &str, recipe: Recipe) -> Result<Image> {
+        let reference = format!("napbox/{name}:{}", recipe.digest());
+        let build = async {
             let bootstrapped = self.engine().image(BASE).await?.map(Image::from);
             let official = recipe.words("official").next().filter(|_| bootstrapped.is_none());
             let parent = match (official, recipe.parent(), bootstrapped) {
@@ -249,7 +262,7 @@ impl Fleet {
                 .filter(|_| recipe.1.contains("keep_packages"))
                 .filter_map(|it| it.parse::<Package>().ok());
             let layer = Layer {
-                title: format!("building the {runtime} image"),
+                title: format!("building the {name} image"),
                 script: recipe.1,
                 level: Level::CONTAINER,
                 arguments: Vec::new(),
@@ -257,12 +270,10 @@ impl Fleet {
                 env: recipe.words("env").map(String::from).collect(),
                 modules: Some(kept.map(|package| package.name().into()).collect()),
             };
-            self.build(parent, layer, reference(runtime)).await?;
-            self.engine()
-                .tag(reference(runtime), &format!("napbox/{runtime}:{}", env!("CARGO_PKG_VERSION")))
-                .await
+            self.build(parent, layer, &reference).await?;
+            self.engine().tag(&reference, &format!("napbox/{name}:{}", env!("CARGO_PKG_VERSION"))).await
         };
-        Box::pin(self.image_or(reference(runtime), build))
+        self.image_or(&reference, build).await
     }
 
     /// An image with no files, for the proxy: it trusts nothing of the sandbox's image.

@@ -1,13 +1,13 @@
 //! What each isolation level can promise here, and refusing whatever would promise less than was asked.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use serde::{Deserialize, Serialize};
 
 use super::Fleet;
 use crate::{
     error::{Error, ErrorKind, Result},
-    spec::{Isolation, Options, Spec},
+    spec::{Isolation, Network, Options, Spec},
 };
 
 /// The name under which engines know gVisor.
@@ -140,7 +140,13 @@ impl Fleet {
     }
 
     pub(super) async fn check_level(&self, spec: &Spec) -> Result<()> {
-        let Some(obstacle) = self.obstacle(&spec.into()).await? else { return Ok(()) };
+        let obstacle = match self.obstacle(&spec.into()).await? {
+            None if spec.isolation == Isolation::Gvisor => {
+                self.runsc_obstacle(spec.network).await?.map(String::from)
+            }
+            obstacle => obstacle,
+        };
+        let Some(obstacle) = obstacle else { return Ok(()) };
         let (level, fix) = match &spec.oci_runtime {
             Some(name) => (format!("the OCI runtime {name:?}"), "register it with the engine".into()),
             None => (
@@ -150,6 +156,31 @@ impl Fleet {
         };
         Err(Error::new(ErrorKind::IsolationUnavailable, format!("{level} is not available: {obstacle}"))
             .fix(fix))
+    }
+
+    /// The flags that runsc is registered with could leave a sandbox without the network that it asked for.
+    async fn runsc_obstacle(&self, network: Network) -> Result<Option<&'static str>> {
+        if network == Network::None {
+            return Ok(None);
+        }
+        let flags = self
+            .engine()
+            .probe()
+            .await?
+            .runtimes
+            .remove(RUNSC)
+            .unwrap_or_default()
+            .join(" ")
+            .replace('=', " ");
+        Ok(match network {
+            Network::Open if flags.contains("network none") => Some(
+                "runsc is registered with --network=none, which allows only the networks none and filtered",
+            ),
+            Network::Filtered if !flags.contains("host-uds all") && !flags.contains("host-uds open") => {
+                Some("a filtered network, which installs use too, needs runsc's --host-uds=all")
+            }
+            _ => None,
+        })
     }
 
     async fn obstacle(&self, level: &Level) -> Result<Option<String>> {
@@ -165,7 +196,7 @@ impl Fleet {
             return if obstacle.is_some() || level.emulated {
                 Ok(obstacle.map(String::from))
             } else {
-                self.prove_kvm().await
+                Box::pin(self.prove_kvm()).await
             };
         }
         let traits = self.engine().traits().await?;
@@ -178,12 +209,8 @@ impl Fleet {
             return Ok(Some("Podman's API would ignore the choice of runtime".into()));
         }
         // A runtime can be added by a reload, which the cache does not notice.
-        let has = |runtimes: &[String]| runtimes.iter().any(|name| name == runtime);
+        let has = |runtimes: &BTreeMap<String, Vec<String>>| runtimes.contains_key(runtime);
         Ok((!has(&traits.runtimes) && !has(&self.engine().probe().await?.runtimes))
             .then(|| format!("the engine has no runtime named {runtime}")))
-    }
-
-    async fn prove_kvm(&self) -> Result<Option<String>> {
-        Ok(Some("unproven".into()))
     }
 }

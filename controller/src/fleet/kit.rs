@@ -8,14 +8,14 @@ use std::{
 
 use super::{
     Fleet,
-    cell::Cell,
+    cell::{Cell, Role},
     home::{make_folder, names_in, write_public},
     host_network, random_id,
 };
 use crate::{
     error::{Doing, Result},
     sandbox::{Copier, open_folder, remove_tree},
-    spec::{HOME, Network},
+    spec::{HOME, Isolation, Network},
 };
 
 pub(super) const KIT: &str = "/.napbox";
@@ -42,7 +42,13 @@ impl Fleet {
             make_folder(&kit.join(folder), 0o755)?;
         }
         self.place_program(&kit, "watchdog", crate::WATCHDOG)?;
-        if cell.spec.network == Network::Filtered {
+        // A checkpoint may have brought a /tmp. gVisor and a guest would otherwise keep theirs in memory.
+        let needs_tmp =
+            cell.role == Role::Named && !cell.spec.read_only && cell.spec.isolation != Isolation::Container;
+        if fs::rename(cell.folder.join("tmp"), kit.join("tmp")).is_ok() || needs_tmp {
+            make_folder(&kit.join("tmp"), 0o1777)?;
+        }
+        if cell.spec.network == Network::Filtered || cell.is_microvm() {
             self.place_program(&kit, "proxy", PROXY_PROGRAM)?;
         }
         let (uid, gid) = (cell.container.owner.uid, cell.container.owner.gid);

@@ -19,6 +19,7 @@ mod images;
 mod isolation;
 mod kit;
 mod listing;
+mod microvm;
 mod owner;
 mod packages;
 mod pool;
@@ -47,6 +48,7 @@ pub(crate) use self::{
     create::Mode,
     home::{Home, free_space},
     images::BASE,
+    isolation::RUNSC,
     kit::HOOKS,
     pool::Lease,
 };

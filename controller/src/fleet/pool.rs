@@ -23,7 +23,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     sandbox::{Command, Connection, Link, Process, Workspace},
-    spec::{Options, Runtime, Size, Source, Spec, Timeout},
+    spec::{Isolation, Options, Runtime, Size, Source, Spec, Timeout},
 };
 
 /// No sandbox's name starts so. A pooled name is `_ROLE-KEY-ID`.
@@ -137,8 +137,11 @@ impl Fleet {
         let owner = self.admit(&spec).await?;
         let (image, installs) = self.provisions(&spec, self.base_image(&spec.source).await?).await?;
         // The watchdog would refuse to wipe these anyway; as single-use they hold no place in the pool.
-        let is_wipeable =
-            spec.read_only && spec.workspace.is_none() && spec.mounts.is_empty() && owner.uid != 0;
+        let is_wipeable = spec.read_only
+            && spec.workspace.is_none()
+            && spec.mounts.is_empty()
+            && owner.uid != 0
+            && spec.isolation != Isolation::Gvisor;
         let place = {
             let _pool = self.home().lock("quota", SPARES).await?;
             let has_room = self.make_room(key, is_wipeable && !fresh).await?;

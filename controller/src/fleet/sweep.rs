@@ -281,6 +281,7 @@ impl Sweeper<'_> {
                 .and_then(|it| it.elapsed().ok());
             // An image that a container still uses stays, and is tried again by a later sweep.
             if unused.is_some_and(|unused| unused >= retention)
+                && !super::microvm::is_in_use(&path)
                 && (self.options.dry_run || fleet.drop_custom_image(&name).await)
             {
                 self.clear(&path, &name, "cached packages that have not been used").await?;

@@ -3,6 +3,7 @@
 mod deep;
 mod doctor;
 mod facts;
+mod gvisor;
 mod remedy;
 mod setup;
 

@@ -82,6 +82,16 @@ impl Facts {
         if self.has_dockerd { start } else { [self.install(packages), start].concat() }
     }
 
+    /// Sockets have to cross the mount, and the root's changes have to reach the engine for a checkpoint.
+    pub fn register_runsc(&self, program: &str, more: &[&str]) -> Vec<Step> {
+        let register = [&[program, "install", "--", "--host-uds=all", "--overlay2=none"], more].concat();
+        let reload = match self.init {
+            Init::Systemd => self.as_root(["systemctl", "reload", "docker"]),
+            _ => self.as_root(["sh", "-c", "kill -HUP $(cat /var/run/docker.pid)"]),
+        };
+        vec![self.as_root(register), reload]
+    }
+
     pub fn join_docker_group(&self) -> Vec<Step> {
         vec![match self.installer {
             Some(Installer::Apk) => self.as_root(["addgroup", &self.user, "docker"]),

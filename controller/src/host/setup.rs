@@ -18,7 +18,7 @@ use super::{
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
     fleet::{BASE, Fleet},
-    spec::{Language, Package, Runtime},
+    spec::{Isolation, Language, Package, Runtime},
 };
 
 /// How long a new engine gets to answer.
@@ -36,6 +36,9 @@ pub struct Setup {
     /// The images to get (default python, node, bun, deno and bash)
     #[arg(long = "runtime", value_name = "RUNTIME", value_delimiter = ',')]
     pub runtimes: Vec<Runtime>,
+    /// Also make this isolation level available: gvisor or microvm
+    #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
+    pub isolation: Vec<Isolation>,
     /// pip packages to bake into the python runtime, separated by commas
     #[arg(long, value_name = "PKGS")]
     pub python: Vec<String>,
@@ -108,7 +111,9 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
     for runtime in runtimes.iter().chain(baking.iter().map(|(runtime, _)| runtime)) {
         missing.extend((!fleet.has_image(*runtime).await?).then_some(runtime));
     }
-    if !missing.is_empty() {
+
+    let needs_toolkit = wanted.isolation.contains(&Isolation::Microvm) && !fleet.has_toolkit().await?;
+    if !missing.is_empty() || needs_toolkit {
         worker.ensure_base().await?;
     }
     for runtime in &runtimes {
@@ -116,6 +121,15 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
             fleet.pull(*runtime).await?;
         }
         worker.done.extend(missing.contains(&runtime).then(|| format!("napbox pull {runtime}")));
+    }
+    if wanted.isolation.contains(&Isolation::Gvisor) {
+        worker.ensure_gvisor().await?;
+    }
+    if needs_toolkit {
+        worker.done.push("# build the image in which microVMs run".into());
+        if !wanted.print {
+            fleet.toolkit().await?;
+        }
     }
     for (runtime, packages) in baking {
         if wanted.print || fleet.bake(runtime, &packages).await? {
@@ -126,16 +140,16 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
     Ok(worker.done)
 }
 
-struct Worker<'a, F> {
-    fleet: &'a Fleet,
-    facts: Facts,
+pub(super) struct Worker<'a, F> {
+    pub fleet: &'a Fleet,
+    pub facts: Facts,
     approve: F,
-    print: bool,
-    done: Vec<String>,
+    pub print: bool,
+    pub done: Vec<String>,
 }
 
 impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
-    async fn run(&mut self, step: Step, output: Option<File>) -> Result<()> {
+    pub async fn run(&mut self, step: Step, output: Option<File>) -> Result<()> {
         self.done.push(step.to_string());
         if self.print {
             return Ok(());
@@ -174,7 +188,7 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
     }
 
     /// The official base where a registry answers, and otherwise one made from the host's Debian mirror.
-    async fn ensure_base(&mut self) -> Result<()> {
+    pub async fn ensure_base(&mut self) -> Result<()> {
         let (fleet, official) = (self.fleet, Fleet::official_base());
         if fleet.engine().image(BASE).await?.is_some() || fleet.engine().image(official).await?.is_some() {
             return Ok(());

@@ -11,7 +11,7 @@ use std::{
 };
 
 use napbox_watchdog::{
-    control::{ControlFile, Phase, SOCKET},
+    control::{ControlFile, PROXY, Phase, SOCKET},
     frame,
     protocol::{Reply, Request, Status, VERSION},
 };
@@ -29,6 +29,10 @@ const PROMPT: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Socket addresses end at 104 bytes on macOS and 108 on Linux.
 const LONGEST_ADDRESS: usize = 100;
+
+/// Beside a microVM's control folder: that of the container around it, and the folder of the socket to the guest.
+pub(crate) const VM_CONTROL: &str = "vm/control";
+pub(crate) const VM_LINK: &str = "vm/link";
 
 /// What all links of one controller share.
 pub(crate) struct Wires {
@@ -122,10 +126,23 @@ impl Link {
             .fix(format!("run `docker unpause {name}`"))
     }
 
+    /// The way into a guest, if the sandbox was last started as one. The engine's exec would land beside it.
+    fn guest_link(&self) -> Option<PathBuf> {
+        Some(self.control.with_file_name(VM_LINK)).filter(|link| link.join(SOCKET).exists())
+    }
+
+    /// The folder that a filtered network's proxy writes to.
+    pub fn proxy_folder(&self) -> PathBuf {
+        self.guest_link()
+            .map_or(self.control.to_path_buf(), |_| self.control.with_file_name(VM_CONTROL))
+            .join(PROXY)
+    }
+
     fn dial_now(&self) -> io::Result<UnixStream> {
         let relay = self.wires.relays().get(&*self.container).cloned();
-        match relay.map(|relay| relay.dial()) {
-            Some(Ok(stream)) => Ok(stream),
+        match (relay.map(|relay| relay.dial()), self.guest_link()) {
+            (Some(Ok(stream)), _) => Ok(stream),
+            (_, Some(link)) => connect(&link),
             _ if self.wires.transport == Transport::Relay => Err(io::ErrorKind::NotConnected.into()),
             _ => connect(&self.control),
         }
@@ -140,7 +157,7 @@ impl Link {
                     Error::io("connect to the sandbox", &error).fix("raise the limit with `ulimit -n`")
                 );
             }
-            Err(_) if self.phase() != Some(Phase::Running) => return Ok(None),
+            Err(_) if self.phase() != Some(Phase::Running) || self.guest_link().is_some() => return Ok(None),
             Err(_) => {}
         }
         // It crashed, or its socket does not cross the mount.

@@ -18,7 +18,7 @@ pub use self::{
 pub(crate) use self::{
     connection::Connection,
     copy::{Copier, draft_name, open_folder, remove_tree},
-    link::{Link, Wires, unexpected},
+    link::{Link, VM_CONTROL, VM_LINK, Wires, unexpected},
     outcome::whole_characters,
     process::Started,
     workspace::{copied_name, names_a_folder, relative, split},

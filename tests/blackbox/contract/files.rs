@@ -40,11 +40,13 @@ async fn paths_stay_beneath_the_workspace() {
     world.write("canary", "secret");
     let canary = world.path("canary");
     let links = format!(
-        "ln -s {} out; ln -s ../record.json up; ln -s /workspace/d abs; ln -s d/f rel; mkfifo pipe",
+        "ln -s {} out; ln -s ../record.json up; ln -s /workspace/d abs; ln -s d/f rel",
         canary.display()
     );
     world.ok(&format!("napbox exec job 'mkdir d; echo x >d/f; {links}'"));
     let files = world.fleet().sandbox("job").await.unwrap().workspace().unwrap();
+
+    world.ok(&format!("mkfifo {}/pipe", files.path().display()));
 
     for inside in ["d/f", "./d//f", "/workspace/d/f", "/sandbox/d/f", "abs/f", "rel"] {
         assert_eq!(files.read(inside).unwrap(), b"x\n", "{inside}");

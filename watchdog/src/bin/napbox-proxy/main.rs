@@ -1,7 +1,8 @@
 //! The HTTP and HTTPS proxy of a filtered network. It runs in a container of its own, outside the sandbox,
 //! and exits when the sandbox's watchdog does. It is a binary of its own because it has threads and a
-//! resolver, which PID 1 should not.
+//! resolver, which PID 1 should not. For the same reason it is also the [`bridge`] to a microVM.
 
+mod bridge;
 mod request;
 
 use std::{
@@ -31,6 +32,18 @@ const STACK: usize = 256 << 10;
 const MAX_REFUSED_LOG: u64 = 64 << 10;
 
 fn main() -> io::Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["offer", socket, trunk, ref lifeline @ ..] => {
+            bridge::offer(socket.as_ref(), trunk.as_ref(), lifeline.first().map(Path::new))
+        }
+        ["answer", trunk] => bridge::answer(trunk.as_ref()),
+        ["stop", socket] => bridge::stop(socket.as_ref()),
+        _ => filter(),
+    }
+}
+
+fn filter() -> io::Result<()> {
     let folder = Path::new(FOLDER);
     // The watchdog and the controller reach these files through the folder's group.
     umask(Mode::from_raw_mode(0o007));

@@ -50,7 +50,9 @@ fn become_watchdog(folder: &Path) -> io::Result<()> {
     set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(while_("leave root"))?;
     keep_only(held)?;
     let group = fs::metadata(folder).map_err(while_("find the control folder"))?.gid();
-    thread::set_thread_groups(&[Gid::from_raw(group)])?;
+    // As its own group and not a further one, which an unprivileged virtiofsd could not act for.
+    set_ids(WATCHDOG_ID, group)?;
+    thread::set_thread_groups(&[])?;
     umask(Mode::from_raw_mode(0o007));
     own_proc_entries();
     Ok(())
@@ -59,16 +61,26 @@ fn become_watchdog(folder: &Path) -> io::Result<()> {
 /// Turns a forked child into the workload's user for good.
 pub fn become_workload(user: User) -> io::Result<()> {
     umask(Mode::from_raw_mode(0o022));
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(user.group.map(Gid::from_raw).as_slice())?;
     set_ids(user.uid, user.gid)?;
     if user.capable { Ok(()) } else { keep_only(CapabilitySet::empty()) }
 }
 
 /// Runs `work` with the workload's view of files, while staying out of its reach.
 pub fn as_owner<T>(user: User, work: impl FnOnce() -> T) -> T {
-    sys::set_filesystem_ids(user.uid, user.gid);
-    let result = work();
-    sys::set_filesystem_ids(WATCHDOG_ID, WATCHDOG_ID);
+    let result = if sys::set_filesystem_ids(user.uid, user.gid) {
+        let result = work();
+        sys::set_filesystem_ids(WATCHDOG_ID, rustix::process::getegid().as_raw());
+        result
+    } else {
+        // gVisor has no setfsuid. Signals go by the real and saved uids, which stay ours.
+        let held = thread::capabilities(None);
+        let _ = thread::set_thread_res_uid(None, Uid::from_raw(user.uid), None);
+        let result = work();
+        let _ = thread::set_thread_res_uid(None, Uid::from_raw(WATCHDOG_ID), None);
+        let _ = held.map(|held| thread::set_capabilities(None, held));
+        result
+    };
     own_proc_entries();
     result
 }

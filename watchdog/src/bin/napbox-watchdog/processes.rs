@@ -28,7 +28,19 @@ pub fn workload() -> Vec<Process> {
             (entry.metadata().ok()?.uid() != WATCHDOG_ID).then_some(())?;
             parse_stat(pid, &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))
         })
+        // A folder in `/proc` belongs to the effective uid, which a child of ours may have lent to the workload.
+        .filter(|process| {
+            process.name != "watchdog" || status_field(process.pid, "Uid:").first() != Some(&WATCHDOG_ID)
+        })
         .collect()
+}
+
+/// The numbers on one line of a process's status.
+pub fn status_field(pid: i32, name: &str) -> Vec<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let line =
+        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name).map(String::from));
+    line.unwrap_or_default().split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
 fn parse_stat(pid: i32, stat: &str) -> Option<Process> {

@@ -83,11 +83,12 @@ pub fn kill(target: i32, signal: i32) {
 }
 
 /// Changes whose permissions apply to files, and who owns new ones, but not who may signal this process.
-pub fn set_filesystem_ids(uid: u32, gid: u32) {
+/// Returns whether the kernel can.
+pub fn set_filesystem_ids(uid: u32, gid: u32) -> bool {
     // SAFETY: takes no pointer, and changes only this process's credentials.
     unsafe {
         libc::setfsgid(gid);
-        libc::setfsuid(uid);
+        libc::setfsuid(uid) != -1
     }
 }
 

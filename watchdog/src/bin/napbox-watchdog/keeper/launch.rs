@@ -15,7 +15,7 @@ use std::{
 use cap_std::{ambient_authority, fs::Dir};
 use napbox_watchdog::{
     bundle::Bundle,
-    control::Settings,
+    control::{Settings, User},
     frame,
     protocol::{Launch, LaunchError, Program, REPORT_FD, Step},
 };
@@ -40,7 +40,7 @@ fn at<E: Into<io::Error>>(step: Step) -> impl Fn(E) -> LaunchError {
 }
 
 /// Forks rather than vforks: the workload could stop the child before its exec, and would stop the keeper with it.
-pub fn spawn(launch: &Launch, settings: &Settings) -> Result<Child, LaunchError> {
+pub fn spawn(launch: &Launch, settings: &Settings, mark: Option<u32>) -> Result<Child, LaunchError> {
     // Unless the workload owns its pipes, it cannot open `/dev/stdout`.
     let (stdio, ends) =
         identity::as_owner(settings.user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
@@ -51,8 +51,9 @@ pub fn spawn(launch: &Launch, settings: &Settings) -> Result<Child, LaunchError>
         return Ok(Child { pid, starting: OwnedFd::from(starting).into(), stdio, report });
     }
     drop(stdio);
+    let user = User { group: mark, ..settings.user };
     let mut verdict = Some(verdict);
-    let Err(error) = execute(launch, settings, ends, report, || drop(verdict.take()));
+    let Err(error) = execute(launch, (settings, user), ends, report, || drop(verdict.take()));
     let _ = verdict.map(|mut verdict| verdict.write_all(&frame::encode(&error)));
     sys::exit(127)
 }
@@ -66,12 +67,12 @@ pub fn failure(mut starting: File) -> Option<LaunchError> {
 
 fn execute(
     launch: &Launch,
-    settings: &Settings,
+    (settings, user): (&Settings, User),
     ends: [OwnedFd; 3],
     report: Option<File>,
     started: impl FnOnce(),
 ) -> Result<Infallible, LaunchError> {
-    prepare(launch, settings, ends, report).map_err(at(Step::Prepare))?;
+    prepare(launch, user, ends, report).map_err(at(Step::Prepare))?;
     std::env::set_current_dir(&launch.cwd).map_err(at(Step::Chdir))?;
     let Program::Argv(argv) = &launch.program else {
         started();
@@ -84,7 +85,7 @@ fn execute(
     Err(at(Step::Exec)(command.exec()))
 }
 
-fn prepare(launch: &Launch, settings: &Settings, ends: [OwnedFd; 3], report: Option<File>) -> io::Result<()> {
+fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>) -> io::Result<()> {
     setsid()?;
     let [input, output, errors] = ends;
     if launch.terminal.is_some() {
@@ -96,7 +97,7 @@ fn prepare(launch: &Launch, settings: &Settings, ends: [OwnedFd; 3], report: Opt
     report.map(|report| sys::inherit_as(report, REPORT_FD)).transpose()?;
     // When memory runs out, the kernel is to pick the workload and not its watchers.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
-    identity::become_workload(settings.user)?;
+    identity::become_workload(user)?;
     // Should the keeper be killed, nothing would enforce the timeout.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     sys::unblock_signals();

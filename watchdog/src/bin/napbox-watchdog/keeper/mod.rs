@@ -6,6 +6,7 @@ mod mask;
 mod readers;
 mod ring;
 mod stdio;
+mod tree;
 
 use std::{fs::File, os::unix::fs::FileExt, os::unix::net::UnixStream, path::Path, time::Duration};
 
@@ -19,7 +20,7 @@ use napbox_watchdog::{
 use rustix::process::{Pid, WaitStatus, getpid, set_child_subreaper};
 use serde::{Deserialize, Serialize};
 
-use self::{readers::Reader, ring::Ring, stdio::Stdio};
+use self::{readers::Reader, ring::Ring, stdio::Stdio, tree::Tree};
 use crate::{
     cgroup::OomCounter,
     channel::{Channel, reply},
@@ -32,6 +33,8 @@ use crate::{
 pub const LEFT_NO_ENTRY: i32 = 0;
 /// How often to kill again while a tree is dying.
 const KILL_AGAIN: Duration = Duration::from_millis(20);
+/// How often to look for members of the tree whose end brings no signal.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 const MAX_REPORT: usize = 1 << 20;
 
 pub struct Assignment {
@@ -63,6 +66,7 @@ struct Keeper<'a> {
     channel: Channel,
     info: CommandInfo,
     first: Pid,
+    tree: Tree,
     began: Duration,
     timeout: Option<Duration>,
     /// Holds the child's reason if it cannot start, and closes when it has.
@@ -94,12 +98,14 @@ enum Ready {
     Reader(usize),
 }
 
-pub fn run(assignment: Assignment, settings: &Settings, signals: &Signals, oom: &OomCounter) -> i32 {
+pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32 {
+    // Under gVisor, an inherited signalfd would go on watching PID 1.
+    let Ok(signals) = &Signals::trap() else { return LEFT_NO_ENTRY };
     let Assignment { client, channel, info, alone } = assignment;
     let _ = set_child_subreaper(Some(getpid()));
     let (oom_before, launch) = (oom.read(), await_launch(&client, &channel));
-    let began = now();
-    let child = launch.as_ref().map(|launch| launch::spawn(launch, settings));
+    let (began, tree) = (now(), Tree::new(settings.marks_commands));
+    let child = launch.as_ref().map(|launch| launch::spawn(launch, settings, tree.mark()));
     let (launch, child) = match (launch, child) {
         (Some(launch), Some(Ok(child))) => (launch, child),
         (_, failure) => {
@@ -115,6 +121,7 @@ pub fn run(assignment: Assignment, settings: &Settings, signals: &Signals, oom: 
         channel,
         info,
         first: child.pid,
+        tree,
         began,
         timeout: launch.timeout.map(|timeout| began.saturating_add(timeout)),
         starting: Some(child.starting),
@@ -179,7 +186,12 @@ impl Keeper<'_> {
         for (index, reader) in self.readers.iter().enumerate() {
             poller.watch(&reader.client, takes_input, reader.is_blocked(), Ready::Reader(index));
         }
-        let timeout = self.timeout.filter(|_| self.status.is_none()).map(|at| at.saturating_sub(now()));
+        let polls = self.has_children && self.status.is_some() && self.tree.mark().is_some();
+        let timeout = self
+            .timeout
+            .filter(|_| self.status.is_none())
+            .map(|at| at.saturating_sub(now()))
+            .or(polls.then_some(LOOK_AGAIN));
         for (ready, hung_up) in
             poller.wait(if self.killing && self.has_children { Some(KILL_AGAIN) } else { timeout })
         {
@@ -195,12 +207,15 @@ impl Keeper<'_> {
                 Ready::Reader(index) => self.readers[index].take_input(&mut self.stdio, hung_up),
             }
         }
+        if polls {
+            self.reap(signals);
+        }
         if self.status.is_none() && self.timeout.is_some_and(|at| at <= now()) {
             self.cause.get_or_insert(Cause::Timeout);
             self.killing = true;
         }
         if self.killing && self.has_children {
-            processes::kill_all(tree);
+            processes::kill_all(|| self.tree.members());
             // It has our uid, and so is not listed, until just before it executes its program.
             self.status.is_none().then(|| sys::kill(self.first.as_raw_pid(), libc::SIGKILL));
         }
@@ -227,7 +242,9 @@ impl Keeper<'_> {
                         .extend(client.map(|client| Reader::watcher(client, &started, watch.offset, until)));
                     continue;
                 }
-                Order::Signal(signal) => tree().iter().for_each(|process| sys::kill(process.pid, signal)),
+                Order::Signal(signal) => {
+                    self.tree.members().iter().for_each(|process| sys::kill(process.pid, signal))
+                }
                 Order::Kill(cause) => (self.cause, self.killing) = (self.cause.or(Some(cause)), true),
                 Order::Stopping(reason) => {
                     (self.cause, self.stopping) = (self.cause.or(Some(Cause::Stopped(reason))), true);
@@ -249,7 +266,7 @@ impl Keeper<'_> {
             if pid == self.first && self.status.is_none() {
                 self.status = Some(status);
             }
-        });
+        }) || self.tree.has_strays();
         if had_children && !self.has_children {
             let _ = self.channel.send(&Note::AllExited, None);
         }
@@ -322,8 +339,4 @@ impl Keeper<'_> {
             let _ = entry.save(Path::new(CONTROL));
         }
     }
-}
-
-fn tree() -> Vec<processes::Process> {
-    processes::split_by_ancestor([getpid().as_raw_pid()]).0
 }

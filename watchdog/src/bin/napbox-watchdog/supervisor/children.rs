@@ -56,12 +56,12 @@ impl Job {
             return code;
         }
         // Dropping the rest closes the child's copies of PID 1's descriptors.
-        let (settings, signals, oom, listener, pristine) = {
-            let Supervisor { settings, signals, oom, proxy, lease, .. } = { supervisor };
-            (settings, signals, oom, proxy.map(|(listener, _)| listener), lease.into_pristine())
+        let (settings, oom, listener, pristine) = {
+            let Supervisor { settings, oom, proxy, lease, .. } = { supervisor };
+            (settings, oom, proxy.map(|(listener, _)| listener), lease.into_pristine())
         };
         match (self, &settings.disk, pristine) {
-            (Self::Keep(assignment), ..) => keeper::run(assignment, &settings, &signals, &oom),
+            (Self::Keep(assignment), ..) => keeper::run(assignment, &settings, &oom),
             (Self::Tunnel(orders), ..) => tunnel::run(&orders, listener.as_ref()),
             (Self::Measure, Some(limit), _) => meter::run(limit, settings.user),
             (Self::Reset, _, Some(pristine)) => pristine

@@ -65,6 +65,9 @@ impl Supervisor {
                 }
                 Err(error) => reply(&client, &Reply::Failed(format!("cannot read the settings: {error}"))),
             },
+            Request::Exec(_) if self.main.is_some() => {
+                reply(&client, &Reply::Failed("commands run in the guest, not beside it".into()))
+            }
             Request::Exec(info) if self.freeze.is_some() => self.postponed.push((client, info)),
             Request::Exec(info) => self.start_command(client, info)?,
             Request::Freeze => self.begin_freeze(client),

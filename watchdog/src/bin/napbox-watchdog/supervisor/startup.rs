@@ -1,7 +1,7 @@
 //! The two ways to start: as PID 1 of a napbox sandbox, or alone in anyone's container.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs, io,
     net::{Ipv4Addr, TcpListener},
     os::unix::{
@@ -48,6 +48,14 @@ impl Supervisor {
         supervisor.direct = listen(control).ok();
         Phase::Running.save(control).map_err(while_("write to the control folder"))?;
         log("started");
+        if let [program, arguments @ ..] = &supervisor.settings.main[..] {
+            let as_workload = || {
+                identity::become_workload(supervisor.settings.user)
+                    .unwrap_or_else(|_| sys::exit(crate::OWN_FAILURE));
+                execute(program, arguments)
+            };
+            supervisor.main = Some(sys::fork()?.unwrap_or_else(as_workload));
+        }
         Ok(supervisor)
     }
 
@@ -108,12 +116,12 @@ fn listen(folder: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-fn execute(program: &OsString, arguments: &[OsString]) -> ! {
+fn execute<T: AsRef<OsStr>>(program: &T, arguments: &[T]) -> ! {
     // In the terminal's foreground group the command gets Ctrl-C once, not also through us.
     let _ = setpgid(None, None);
     let _ = rustix::termios::tcsetpgrp(io::stdin(), getpid());
     sys::unblock_signals();
     let error = std::process::Command::new(program).args(arguments).exec();
-    log(&format!("cannot run {}: {error}", program.display()));
+    log(&format!("cannot run {}: {error}", program.as_ref().display()));
     sys::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }

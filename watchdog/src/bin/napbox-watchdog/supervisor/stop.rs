@@ -41,7 +41,9 @@ impl Supervisor {
 
     pub(super) fn terminate_all(&mut self) {
         if self.stopping.is_none() {
-            sys::kill(-1, libc::SIGTERM);
+            // A VMM is told alone, as its helpers must outlast the guest's own stop.
+            let vmm = self.main.filter(|_| !self.settings.main.is_empty());
+            sys::kill(vmm.map_or(-1, |pid| pid.as_raw_pid()), libc::SIGTERM);
             // A stopped process could not act on it.
             sys::kill(-1, libc::SIGCONT);
             self.stopping =

@@ -1,0 +1,242 @@
+//! The `microvm` level: the sandbox that a blueprint describes, laid out inside a guest instead.
+//!
+//! QEMU runs as the workload of an ordinary container, whose own watchdog holds the lifetime whatever becomes
+//! of the guest's kernel. The guest's watchdog has the sandbox's `control` folder; the container's has `vm/control`.
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::{MetadataExt, chown},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use napbox_watchdog::{
+    control::{self, CONTROL, GATE, PROXY},
+    journal,
+};
+
+use super::{
+    Fleet,
+    cell::{Cell, Role},
+    digest,
+    home::{PACKAGES, make_folder, write_public},
+    kit::KIT,
+    owner::Owner,
+};
+use crate::{
+    engine::{Bind, Blueprint, Limits},
+    error::{Doing, Error, Result, blocking},
+    sandbox::{VM_CONTROL, VM_LINK, remove_tree},
+    spec::{Isolation, Runtime, Size, Source, Spec},
+};
+
+/// In the package cache: an image's files. Kits hard-link its [`IN_USE`] file, which keeps a sweep away.
+const ROOTFS_PREFIX: &str = "rootfs-";
+pub(super) const IN_USE: &str = "in-use";
+const GUEST_KERNEL: Size = Size::mib(128);
+/// QEMU, its translated code and the two virtiofsd.
+const VMM: Size = Size::mib(256);
+/// How much later than the guest's watchdog the container's acts.
+const MARGIN: Duration = Duration::from_secs(5);
+const KVM: &str = "/dev/kvm";
+const PROOF_WITHIN: Duration = Duration::from_secs(20);
+
+impl Cell {
+    pub fn is_microvm(&self) -> bool {
+        self.spec.isolation == Isolation::Microvm
+    }
+
+    /// The control folder of the watchdog that is the container's PID 1.
+    pub fn container_control(&self) -> PathBuf {
+        if self.is_microvm() { self.folder.join(VM_CONTROL) } else { self.control() }
+    }
+
+    /// virtiofsd has the workload's uid, and writes the guest watchdog's files for it.
+    pub fn make_vm_folders(&self) -> Result<()> {
+        make_folder(&self.folder.join(VM_LINK), 0o700)?;
+        make_folder(&self.folder.join(VM_CONTROL), 0o2770)?;
+        let _ = fs::create_dir(self.control().join(PROXY));
+        let Some((uid, gid)) = self.container.owner.on_host() else { return Ok(()) };
+        let folders = [self.folder.join(VM_LINK), self.control(), self.control().join(journal::FOLDER)];
+        folders
+            .iter()
+            .filter(|it| !it.is_symlink())
+            .try_for_each(|it| chown(it, Some(uid), Some(gid)).doing("hand over", it))
+    }
+
+    /// For the container's watchdog, which runs QEMU and nothing else.
+    pub fn vmm_settings(&self) -> control::Settings {
+        let (spec, guest, Owner { uid, gid, .. }) =
+            (&self.spec, self.watchdog_settings(), self.container.owner);
+        let memory = (spec.memory.as_bytes() + GUEST_KERNEL.as_bytes()) >> 20;
+        let (accelerator, cpus) =
+            (if spec.emulated { "tcg" } else { "kvm" }, spec.cpus.millis().div_ceil(1000));
+        let main = format!("sh {KIT}/vm/launch.sh {accelerator} {memory} {cpus} {}", spec.network);
+        let group = fs::metadata(KVM).ok().filter(|_| !spec.emulated).map(|device| device.gid());
+        control::Settings {
+            idle: Some(guest.idle.unwrap_or_default() + guest.grace + MARGIN),
+            grace: guest.grace + MARGIN,
+            user: control::User { uid, gid, group, capable: false },
+            main: main.split(' ').map(String::from).collect(),
+            env: Vec::new(),
+            scratch: vec!["/tmp".into()],
+            disk: None,
+            spare: None,
+            ..guest
+        }
+    }
+}
+
+impl Fleet {
+    /// Turns the blueprint of a sandbox into that of the container that runs it as a guest.
+    pub(super) async fn virtualize(&self, cell: &Cell, guest: Blueprint) -> Result<Blueprint> {
+        let (toolkit, rootfs, kit) = (self.toolkit().await?, self.rootfs(&guest.image).await?, cell.kit());
+        fs::hard_link(rootfs.join(IN_USE), kit.join(IN_USE)).doing("link", &rootfs)?;
+        let share = |index| PathBuf::from(format!("/shared/{index}"));
+        let binds = guest.binds.iter().enumerate().map(|(index, bind)| {
+            (
+                bind.target.clone(),
+                format!("{} {}", share(index).display(), if bind.writable { "rw" } else { "ro" }),
+            )
+        });
+        let mut mounts: Vec<_> = binds
+            .chain(guest.tmpfs.iter().map(|(path, options)| (path.into(), format!("tmpfs {options}"))))
+            .collect();
+        // Parents before what is mounted inside them.
+        mounts.sort();
+        if mounts
+            .iter()
+            .any(|(target, _)| target.to_str().is_none_or(|text| text.contains('\n') || text.trim() != text))
+        {
+            return Err(Error::invalid(
+                "a microvm cannot mount at a path with a newline, or a space at its end",
+            ));
+        }
+        let Spec { memory, pids, shm, network, .. } = &cell.spec;
+        let variables = format!(
+            "generation={} role={} hostname={} network={network} memory={} pids={pids} shm={}\n",
+            cell.container.generation,
+            cell.role,
+            cell.hostname(),
+            memory.as_bytes(),
+            shm.as_bytes(),
+        );
+        let mounts: String =
+            mounts.iter().map(|(target, how)| format!("{how} {}\n", target.display())).collect();
+        make_folder(&kit.join("vm"), 0o755)?;
+        let files = [
+            ("launch.sh", include_str!("launch.sh")),
+            ("guest.sh", include_str!("guest.sh")),
+            ("variables", &variables),
+            ("mounts", &mounts),
+        ];
+        files.iter().try_for_each(|(name, text)| write_public(&kit.join("vm").join(name), text, 0o644))?;
+
+        let own =
+            |source, target: &str, writable| Bind { source, target: target.into(), writable, ours: true };
+        let shared = guest
+            .binds
+            .iter()
+            .enumerate()
+            .map(|(index, bind)| Bind { target: format!("/guest/shared/{index}").into(), ..bind.clone() });
+        let binds = [
+            own(kit, KIT, false),
+            own(cell.container_control(), CONTROL, true),
+            own(cell.folder.join(VM_LINK), "/link", true),
+            own(rootfs.join("files"), "/guest/root", false),
+        ];
+        let tmpfs = [(GATE, "rw,mode=700,size=64k"), ("/tmp", "rw,mode=1777,size=1m")]
+            .map(|(path, options)| (path.into(), options.into()));
+        let with_vmm = |limits: Limits| Limits {
+            memory: limits.memory + GUEST_KERNEL.as_bytes() + VMM.as_bytes(),
+            pids: 256,
+            ..limits
+        };
+        Ok(Blueprint {
+            image: toolkit.id,
+            binds: binds.into_iter().chain(shared).collect(),
+            tmpfs: HashMap::from(tmpfs),
+            limits: guest.limits.map(with_vmm),
+            devices: (!cell.spec.emulated).then(|| KVM.into()).into_iter().collect(),
+            capabilities: super::blueprint::WATCHDOG_CAPABILITIES.into(),
+            read_only: true,
+            shm: None,
+            grace: guest.grace + MARGIN,
+            ..guest
+        })
+    }
+
+    /// The cache entry that holds an image's files.
+    async fn rootfs(&self, image: &str) -> Result<PathBuf> {
+        let key = format!("{ROOTFS_PREFIX}{}", digest([image]));
+        let (_lock, entry) = (self.home().lock(PACKAGES, &key).await?, self.home().prepare(PACKAGES, &key)?);
+        if !entry.join(IN_USE).exists() {
+            let _task = self.notices.begin("unpacking the image for a microvm".into());
+            self.home().discard(&entry).await.and_then(|()| make_folder(&entry.join("files"), 0o755))?;
+            let (archive, files) = (entry.join("rootfs.tar"), entry.join("files"));
+            self.flatten(image, &archive).await?;
+            blocking(move || {
+                fs::File::open(&archive)
+                    .and_then(|file| tar::Archive::new(std::io::BufReader::new(file)).unpack(&files))
+                    .doing("unpack", &archive)?;
+                remove_tree(&archive)
+            })
+            .await?;
+            write_public(&entry.join(IN_USE), "", 0o644)?;
+        }
+        fs::File::open(&entry)
+            .and_then(|folder| folder.set_modified(SystemTime::now()))
+            .doing("use", &entry)
+            .map(|()| entry)
+    }
+
+    /// Boots a guest under KVM, once for each boot of the host. Returns why that failed, if it did.
+    pub(super) async fn prove_kvm(&self) -> Result<Option<String>> {
+        let (proof, boot) = (
+            self.home().root().join("kvm-proof"),
+            fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        );
+        if fs::read(&proof).is_ok_and(|proven| proven == boot) {
+            return Ok(None);
+        }
+        if !self.has_toolkit().await? {
+            return Ok(Some("its toolkit is not built, so no boot has proven KVM".into()));
+        }
+        let spec = Spec {
+            source: Source::Runtime(Runtime::Bash),
+            isolation: Isolation::Microvm,
+            emulated: false,
+            read_only: true,
+            ..self.default_spec()
+        };
+        let (image, owner) =
+            (self.runtime_image(Runtime::Bash).await?, Owner::of(&spec, self.engine().traits().await?)?);
+        self.rootfs(&image.id).await?;
+        let place = self.reserve(Role::SingleUse, "proof")?;
+        let container = self.spare_link(&place.1).container;
+        let booted = tokio::time::timeout(
+            PROOF_WITHIN,
+            Box::pin(self.launch(place, spec, (image, owner), Vec::new())),
+        )
+        .await;
+        self.engine().remove(&container).await?;
+        match booted {
+            Ok(Ok((_, lease))) => {
+                lease.release().await.and_then(|()| write_public(&proof, boot, 0o644)).map(|()| None)
+            }
+            Ok(Err(error)) => {
+                Ok(Some(format!("{KVM} is unusable: a guest failed to boot: {}", error.message)))
+            }
+            Err(_) => Ok(Some(format!(
+                "{KVM} is unusable: a guest did not boot within {} seconds",
+                PROOF_WITHIN.as_secs()
+            ))),
+        }
+    }
+}
+
+/// Whether a cache entry is an image's files that some container mounts.
+pub(super) fn is_in_use(entry: &Path) -> bool {
+    entry.join(IN_USE).metadata().is_ok_and(|metadata| metadata.nlink() > 1)
+}

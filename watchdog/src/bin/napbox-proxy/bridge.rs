@@ -1,0 +1,65 @@
+//! The ends of a microVM's serial ports. Each port is the trunk of a relay, and carries many connections.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    net::{Ipv4Addr, TcpStream},
+    os::{
+        fd::OwnedFd,
+        unix::net::{UnixListener, UnixStream},
+    },
+    path::Path,
+    sync::mpsc,
+    thread,
+};
+
+use napbox_watchdog::{
+    control::PROXY_PORT,
+    frame,
+    mux::{self, End},
+    protocol::{Request, VERSION, When},
+};
+
+/// In the guest the port is a device. Outside it is a socket, which QEMU connects to.
+fn open_trunk(path: &Path) -> io::Result<File> {
+    let trunk = match path.exists() {
+        true => File::options().read(true).write(true).open(path)?,
+        false => OwnedFd::from(UnixListener::bind(path)?.accept()?.0).into(),
+    };
+    rustix::io::ioctl_fionbio(&trunk, true)?;
+    Ok(trunk)
+}
+
+/// The end of the trunk is the end of the guest, and no failure.
+fn carry(trunk: &File, end: &End<'_>) -> io::Result<()> {
+    let _ = mux::run(trunk, trunk, end);
+    Ok(())
+}
+
+/// Sends each connection to `socket` down the trunk. A `lifeline` only has to accept the watchdog's connection.
+pub fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result<()> {
+    let (_lifeline, listener) = (lifeline.map(UnixListener::bind).transpose()?, UnixListener::bind(socket)?);
+    let ((sender, sockets), (mut ringer, bell)) = (mpsc::channel(), UnixStream::pair()?);
+    thread::spawn(move || {
+        listener
+            .incoming()
+            .flatten()
+            .all(|client| sender.send(client).is_ok() && ringer.write_all(&[0]).is_ok())
+    });
+    carry(&open_trunk(trunk)?, &End::Caller { sockets, bell })
+}
+
+/// Leads each connection that comes up the trunk to the container's own way to the proxy.
+pub fn answer(trunk: &Path) -> io::Result<()> {
+    // The relay only reads, writes and shuts down, which any stream socket can.
+    let connect = || Ok(OwnedFd::from(TcpStream::connect((Ipv4Addr::LOCALHOST, PROXY_PORT))?).into());
+    carry(&open_trunk(trunk)?, &End::Callee(&connect))
+}
+
+/// Asks the guest's watchdog to stop. Fails if it does not take the request, as while the guest boots.
+pub fn stop(socket: &Path) -> io::Result<()> {
+    let mut watchdog = UnixStream::connect(socket)?;
+    watchdog.set_read_timeout(Some(std::time::Duration::from_secs(3)))?;
+    watchdog.write_all(&frame::message(&(VERSION, Request::Stop(When::Now))))?;
+    io::Read::read_exact(&mut watchdog, &mut [0])
+}
