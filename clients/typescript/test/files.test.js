@@ -1,0 +1,53 @@
+import assert from "node:assert/strict";
+import { randomBytes } from "node:crypto";
+import { readFileSync, truncateSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+
+import { Napbox } from "napbox";
+
+import { run, scratch, script } from "./support.js";
+
+const { files } = await new Napbox().create({ name: "files", runtime: "bash" });
+
+test("files round-trip", async () => {
+  const name = "odd & ü+%?#.bin";
+  await files.mkdir("tree/empty");
+  await files.write(`tree/${name}`, new Uint8Array([0, 255]), { mode: 0o750 });
+  await files.symlink(name, "tree/link");
+  assert.deepEqual([...(await files.read("tree/link"))], [0, 255]);
+  assert.deepEqual((await files.list("tree")).map((it) => it.kind), ["folder", "symlink", "file"]);
+  assert.equal((await files.stat("tree/link")).mode, 0o750);
+  await files.remove("tree");
+  assert.deepEqual(await files.list(), []);
+});
+
+test("a failed transfer gives the reason and leaves the old file", async () => {
+  const local = join(scratch, "old");
+  writeFileSync(local, "local");
+  await files.write("old", "remote");
+  await assert.rejects(files.upload(join(scratch, "absent"), "old"), { code: "ENOENT" });
+  await assert.rejects(files.download("absent", local), { code: "not_found" });
+  assert.deepEqual([await files.readText("old"), readFileSync(local, "utf8")], ["remote", "local"]);
+});
+
+test("a refused upload gives the reason", async () => {
+  const large = join(scratch, "refused");
+  writeFileSync(large, new Uint8Array(16 << 20));
+  await assert.rejects(new Napbox().sandbox("nowhere").files.upload(large, "a"), { code: "not_found" });
+  await assert.rejects(files.upload(large, "../outside"), { code: "outside_workspace" });
+  await assert.rejects(files.write("../outside", readFileSync(large)), { code: "outside_workspace" });
+});
+
+test("large files stream in flat memory", async () => {
+  const [source, copy] = [join(scratch, "source"), join(scratch, "copy")];
+  writeFileSync(source, randomBytes(1 << 20));
+  truncateSync(source, 400 << 20);
+  const transfer = `
+    const { files } = new Napbox().sandbox("files");
+    await files.upload(process.argv[1], "large");
+    await files.download("large", process.argv[2]);
+    console.log(process.resourceUsage().maxRSS);`;
+  assert.ok(Number(await run("node", [...script(transfer), source, copy])) < 250 << 10);
+  assert.equal(await run("cmp", [source, copy]), "");
+});
