@@ -3,6 +3,7 @@ import http from "node:http";
 import https from "node:https";
 import { pipeline } from "node:stream/promises";
 
+import { readPastFailedWrites } from "./early-answer.js";
 import { errorFromAnswer, NapboxError } from "./errors.js";
 import type { Abortable, ClientOptions } from "./options.js";
 import { type Endpoint, PrivateServer } from "./private-server.js";
@@ -109,7 +110,7 @@ function send({ url, key }: Endpoint, agent: http.Agent, call: Call): Promise<ht
   };
   return new Promise((resolve, reject) => {
     const request = http.request({ ...locate(url, call), method, headers, agent, signal }, resolve);
-    request.on("error", reject);
+    request.on("error", reject).on("socket", readPastFailedWrites);
     if (isWhole) return void request.end(content);
     const watched = async function* (): AsyncGenerator<Uint8Array> {
       try {
