@@ -15,6 +15,7 @@ class AsyncStream:
 
     def __init__(self, transport: Transport, call: calls.Call[None]) -> None:
         self._transport, self._chunks, self._decoder = transport, transport.chunks(call), Decoder()
+        self._is_closed = False
 
     @property
     def id(self) -> str | None:
@@ -32,7 +33,10 @@ class AsyncStream:
         await self._input(b"", rows=rows, columns=columns)
 
     async def close(self) -> None:
-        await self._chunks.aclose()
+        # After a `break` in a block, both the loop's finalizer and the block close it, in different tasks.
+        if not self._is_closed:
+            self._is_closed = True
+            await self._chunks.aclose()
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         try:
