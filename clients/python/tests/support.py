@@ -72,5 +72,10 @@ class Blocking:
 
     def __iter__(self):
         items = aiter(self._target)
-        while (item := self._wrap(anext(items, None))) is not None:
+
+        # Inside the loop, which then knows to finalize the iterator.
+        async def step():
+            return await anext(items, None)
+
+        while (item := self._wrap(step())) is not None:
             yield item

@@ -44,8 +44,8 @@ def test_errors_have_a_class_a_code_and_a_fix(client, box):
     with pytest.raises(CommandNotFound):
         box.exec(["no-such-program"])
     with pytest.raises(InvalidInput) as caught:
-        client.execute("true", memory="512")
+        box.exec("true", max_output="1GiB")
     error = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(error, NapboxError)
     assert error.code == "invalid_input"
-    assert "512m" in error.fix
+    assert "stream" in error.fix

@@ -116,7 +116,8 @@ except napbox.ConnectionFailed:
         eventually(lambda: is_sleeping(shared))
         os.kill(server, signal.SIGKILL)
         assert parent.communicate()[0] == "b'ran\\n'\n"
-    eventually(lambda: not is_sleeping(shared))
+    # A command outlives a server that crashes, and other tests look for a sleep of their own.
+    shared.stop()
 
 
 def test_threads_share_a_client(shared):

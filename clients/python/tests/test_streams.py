@@ -57,6 +57,29 @@ def test_leaving_a_stream_kills_the_command(box):
     eventually(lambda: not is_sleeping(box))
 
 
+def test_breaking_out_of_a_loop_kills_the_command_quietly(shared, caplog):
+    def first(stream):
+        for event in stream:
+            return event.text
+
+    async def first_async(stream):
+        async for event in stream:
+            return event.text
+
+    async def leave():
+        async with AsyncNapbox() as client:
+            box = client.sandbox(shared.name)
+            assert await first_async(box.stream(line)) == "ready\n"
+            async with box.stream(line) as stream:
+                assert await first_async(stream) == "ready\n"
+            await asyncio.to_thread(eventually, lambda: not is_sleeping(shared))
+
+    line = "sleep 600 & until grep -qx sleep /proc/$!/comm; do :; done; echo ready; wait"
+    assert first(shared.stream(line)) == "ready\n"
+    asyncio.run(leave())
+    assert caplog.records == []
+
+
 def test_cancelling_a_task_kills_the_command(shared):
     async def cancel():
         async with AsyncNapbox() as client:

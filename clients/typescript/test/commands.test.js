@@ -36,7 +36,7 @@ test("limits take units, and a bare number is a TypeError", async () => {
 
 test("errors have a code and a fix", async () => {
   await assert.rejects(box.exec(["no-such-program"]), NapboxError);
-  await assert.rejects(napbox.execute({ code: "true", memory: "512" }), { code: "invalid_input", fix: /512m/ });
+  await assert.rejects(box.exec("true", { maxOutput: "1GiB" }), { code: "invalid_input", fix: /stream/ });
   await assert.rejects(napbox.execute({ code: "true", misspelt: true }), { message: /misspelt/ });
   await assert.rejects(collect(napbox.sandbox("nowhere").stream("true")), { code: "not_found" });
 });
