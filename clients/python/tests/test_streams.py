@@ -61,10 +61,12 @@ def test_breaking_out_of_a_loop_kills_the_command_quietly(shared, caplog):
     def first(stream):
         for event in stream:
             return event.text
+        return None
 
     async def first_async(stream):
         async for event in stream:
             return event.text
+        return None
 
     async def leave():
         async with AsyncNapbox() as client:
