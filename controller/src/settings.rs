@@ -164,8 +164,12 @@ impl Settings {
             .max_by(|a, b| strsim::jaro_winkler(a, &wanted).total_cmp(&strsim::jaro_winkler(b, &wanted)));
         let nearest = nearest.copied().unwrap_or_default();
         if nearest != wanted {
-            return Err(Error::invalid(format!("{source}: unknown setting {key:?}"))
-                .fix(format!("did you mean {nearest}? The settings are {}", KEYS.join(", "))));
+            return Err(Error::invalid(format!("{source}: unknown setting {key:?}")).fix(
+                match strsim::jaro_winkler(nearest, &wanted) > 0.8 {
+                    true => format!("did you mean {nearest}? `napbox config` lists them all"),
+                    false => format!("the settings are {}", KEYS.join(", ")),
+                },
+            ));
         }
         self.assign(nearest, text.trim())
             .map_err(|problem| Error::invalid(format!("{source}: {nearest}: {problem}")))?;
@@ -225,7 +229,7 @@ macro_rules! plain_values {
     ($($type:ty),*) => {$(
         impl Value for $type {
             fn read(text: &str) -> Result<Self, String> {
-                text.parse::<Self>().map_err(|error| error.to_string())
+                text.parse::<Self>().map_err(|error| format!("{text:?}: {error}"))
             }
             fn show(&self) -> Option<String> {
                 Some(self.to_string())

@@ -23,3 +23,12 @@ fn it_needs_no_controller_and_counts_a_borrowed_folder_only_for_its_growth() {
     assert_eq!(world.json(&format!("napbox wait job {id} --json"))["cut_off"], "disk");
     assert!(world.path("mine/new").metadata().unwrap().len() >= 20 << 20);
 }
+
+#[test]
+fn a_writer_that_is_over_in_a_moment_is_the_one_that_fails() {
+    let world = World::with_job("--disk 5m");
+    for file in ["a", "b"] {
+        world.fails(&format!("napbox exec job 'head -c 6M /dev/zero >{file}'"), 137, &["disk limit"]);
+    }
+    world.ok("napbox exec job 'sleep 0.5; rm a b'");
+}

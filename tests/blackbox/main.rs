@@ -3,12 +3,15 @@
 //! `contract` holds what must work on every engine, transport and isolation level, and is run on each.
 //! The other modules need Docker as root.
 
+mod checkpoints;
 mod contract;
 mod deadlines;
 mod disk;
 mod engines;
 mod host;
 mod input;
+mod isol8;
+mod isolation;
 mod limits;
 mod mock;
 mod network;
@@ -18,6 +21,7 @@ mod races;
 mod rebuilds;
 mod runs;
 mod runtimes;
+mod server;
 mod standalone;
 mod terminal;
 mod world;

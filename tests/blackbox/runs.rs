@@ -119,8 +119,11 @@ fn inputs_and_outputs_are_capped() {
     world.fails("head -c 33M /dev/zero | napbox run - ; true", 125, &["32MiB"]);
     world.fails("napbox run --out ../x -e 1", 125, &["outside"]);
     let ran = world
-        .sh("napbox run --runtime bash --out huge --out small 'truncate -s 1G huge; touch small'; ls small");
-    assert!(ran.stdout == "small" && ran.stderr.contains("huge is missing: outputs may total"), "{ran:?}");
+        .sh("napbox run --runtime bash --out huge --out small 'truncate -s 1G huge; touch small' || echo $?; ls small");
+    assert!(
+        ran.stdout == "125\nsmall" && ran.stderr.contains("no output huge: outputs may total"),
+        "{ran:?}"
+    );
 }
 
 #[test]
@@ -171,4 +174,29 @@ fn a_session_is_locked_to_its_runtime_and_a_script_overwrites_nothing() {
     world.ok("napbox exec job 'echo x = 5 >helper.py; echo mine >main.py'");
     assert_eq!(world.ok("napbox run --name job main.py; napbox run --name job --runtime bash -e 'cat main.py; ls -A | grep -v pycache'"), "5\nmine\nhelper.py\nmain.py");
     assert_eq!(world.info("job")["spec"]["memory"], "1GiB");
+}
+
+#[test]
+fn a_script_replaces_no_input_is_no_output_and_finds_the_files_beside_it() {
+    let world = World::new();
+    world.ok(r"mkdir p p/tools; cd p; echo 'top = 1' >main.py; echo 'x = 5' >tools/helper.py
+        printf 'import helper\r\nprint(helper.x)\r\n' >tools/main.py; chmod 755 tools/main.py; echo 'print(6)' >../main.py; cp -a . ../before");
+    let run = "napbox run --env PYTHONDONTWRITEBYTECODE=1 --in . --out .";
+    assert_eq!(
+        world.ok(&format!(
+            "cd p; {run} tools/main.py; {run} ../main.py; diff -r . ../before; stat -c %a tools/main.py"
+        )),
+        "5\n6\n755"
+    );
+    assert_eq!(world.ok("cp main.py bare; napbox run --language python bare; napbox run --env PATH=/nowhere --in <(echo 7):f 'read n <f; echo $n'"), "6\n7");
+}
+
+#[test]
+fn a_destination_that_is_a_device_or_a_symlink_is_written_through() {
+    let world = World::with_job("");
+    world.ok("mknod null c 1 3; ln -s real link; mkdir tree; mknod tree/f c 1 3; napbox exec job 'echo 1 >f; ln -s f l; mkdir tree; cp f tree'");
+    world.ok("napbox cp job:f null; napbox cp job:f link; napbox run --runtime bash --out f:null --out g:link 'echo 2 | tee f g'");
+    world.fails("napbox cp job:tree .", 1, &["a device, FIFO or socket"]);
+    assert_eq!(world.ok("test -c null -a -c tree/f -a -L link; napbox cp real job:l; napbox cp job:f -; echo 3 | napbox cp - job:f; napbox exec job cat l"), "2\n3");
+    world.fails("napbox exec job echo hi >/dev/full", 125, &["No space"]);
 }

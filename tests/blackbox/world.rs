@@ -136,13 +136,18 @@ impl World {
     /// The ids of this scope's containers, as the engine lists them.
     pub fn containers(&self) -> Vec<String> {
         use sha2::Digest;
-        let home = self.home.canonicalize().unwrap_or_default();
-        let hash = sha2::Sha256::digest(format!("{}\0", home.display()));
-        let scope: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}"))
-            .stdout
-            .lines()
-            .map(Into::into)
+        let tenants =
+            fs::read_dir(self.home.join("tenants")).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let list = |home: PathBuf| {
+            let hash =
+                sha2::Sha256::digest(format!("{}\0", home.canonicalize().unwrap_or_default().display()));
+            let scope: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+            self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}")).stdout
+        };
+        tenants
+            .chain([self.home.clone()])
+            .map(list)
+            .flat_map(|ids| ids.lines().map(String::from).collect::<Vec<_>>())
             .collect()
     }
 
@@ -160,6 +165,36 @@ impl World {
             .spawn()
             .unwrap();
         Background { stdout: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    /// Starts `napbox serve` with the key KEY, and points `$URL` and the shell function `api` at it.
+    pub fn serve(&mut self, arguments: &str) -> Background {
+        let mut server = self.spawn(&format!("exec napbox serve --port 0 --key KEY --json {arguments}"));
+        let ready: Value = serde_json::from_str(&server.line()).unwrap();
+        self.set("URL", ready["address"].as_str().unwrap());
+        self.set(
+            "BASH_FUNC_api%%",
+            r#"() { curl -sSN -X "$1" -H "Authorization: Bearer ${AS:-KEY}" "$URL$2" "${@:3}"; }"#,
+        );
+        server
+    }
+
+    /// The status and the JSON body of one request.
+    pub fn call(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
+        self.write("body.json", body.to_string());
+        let answer =
+            self.ok(&format!("api {method} '{path}' --data-binary @body.json -w '\n%{{http_code}}'"));
+        let (body, status) = answer.rsplit_once('\n').unwrap();
+        (status.parse().unwrap(), serde_json::from_str(body).unwrap_or_default())
+    }
+
+    /// The events of a stream.
+    pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        self.write("body.json", body.to_string());
+        let text = self.ok(&format!("api POST '{path}' --data-binary @body.json"));
+        text.split("\n\n")
+            .map(|event| serde_json::from_str(event.strip_prefix("data: ").expect(&text)).unwrap())
+            .collect()
     }
 
     pub fn settings(&self) -> Settings {
@@ -181,9 +216,11 @@ impl Drop for World {
         if !containers.is_empty() {
             self.sh(&format!("docker rm -f {}", containers.join(" ")));
         }
-        self.sh(
-            "[ ! -d \"$NAPBOX_HOME/packages\" ] || napbox sweep --packages-older-than 0s; chmod -R u+rwX ..",
-        );
+        // A sweep removes the images that this test made.
+        self.sh(r#"set +e; for NAPBOX_HOME in $NAPBOX_HOME $NAPBOX_HOME/tenants/*; do
+            rm -rf $NAPBOX_HOME/tags
+            [ -d $NAPBOX_HOME/packages -o -d $NAPBOX_HOME/checkpoints ] && napbox sweep --packages-older-than 0s
+        done; chmod -R u+rwX .."#);
     }
 }
 

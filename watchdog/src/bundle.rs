@@ -6,7 +6,7 @@ use std::{
 };
 
 use cap_fs_ext::{DirExt, FollowSymlinks, OpenOptionsFollowExt, OpenOptionsSyncExt};
-use cap_std::fs::{Dir, MetadataExt, OpenOptions, Permissions, PermissionsExt};
+use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, Permissions, PermissionsExt};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -84,16 +84,27 @@ impl Bundle {
     }
 }
 
+/// A device, FIFO or socket is somebody's way to reach something, and is never replaced by a copy.
+pub fn check_replaceable(existing: &Metadata) -> io::Result<()> {
+    let is_special = !existing.is_file() && !existing.is_symlink() && !existing.is_dir();
+    if is_special {
+        Err(io::Error::new(io::ErrorKind::AlreadyExists, "a device, FIFO or socket has that name"))
+    } else {
+        Ok(())
+    }
+}
+
 impl Item {
     /// Writes it at `path` beneath `root`. It replaces a file or link there, and never writes through one.
     pub fn place(&self, root: &Dir, path: &Path) -> io::Result<()> {
         if let Some(parent) = path.parent().filter(|parent| *parent != Path::new("")) {
             root.create_dir_all(parent)?;
         }
-        if root.symlink_metadata(path).is_ok_and(|existing| !existing.is_dir()) {
+        if let Some(existing) = root.symlink_metadata(path).ok().filter(|existing| !existing.is_dir()) {
             if matches!(self, Self::Folder) {
                 return Err(io::ErrorKind::NotADirectory.into());
             }
+            check_replaceable(&existing)?;
             root.remove_file(path)?;
         }
         match self {

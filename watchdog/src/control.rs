@@ -139,7 +139,7 @@ pub const SOCKET: &str = "socket";
 pub const PROXY: &str = "proxy";
 /// In [`PROXY`]: the proxy exits when the one connection to this socket closes.
 pub const LIFELINE: &str = "lifeline";
-/// In [`PROXY`]: the hosts that were refused, one a line.
+/// In [`PROXY`]: what was refused and why, a line each.
 pub const REFUSED: &str = "refused";
 
 /// Reads a file of a control folder. A guest's kernel can write there, so it may be a symlink, a FIFO or huge.

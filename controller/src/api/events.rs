@@ -80,13 +80,11 @@ impl Encoder {
             String::from_utf8_lossy(&std::mem::replace(pending, rest)).into_owned()
         };
         let offset = self.offset - pending.len() as u64;
-        (!data.is_empty()).then(|| {
-            if stream == 0 {
-                StreamEvent::Stdout { data, offset }
-            } else {
-                StreamEvent::Stderr { data, offset }
-            }
-        })
+        match stream {
+            _ if data.is_empty() => None,
+            0 => Some(StreamEvent::Stdout { data, offset }),
+            _ => Some(StreamEvent::Stderr { data, offset }),
+        }
     }
 }
 

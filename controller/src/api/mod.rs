@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     events::{Encoder, Encoding, StreamEvent},
-    policy::Policy,
+    policy::{Policy, Reservation},
     requests::{ExecRequest, RunRequest, decode_base64},
 };
 use crate::{Created, Fleet, Info, Notice, Outcome, Result};

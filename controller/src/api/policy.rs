@@ -1,6 +1,11 @@
 //! The operator's bounds on what a client may ask for. They are the `policy_*` settings.
 
-use std::{fmt::Display, path::Path};
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use napbox_watchdog::rules::is_public;
 
@@ -108,26 +113,45 @@ impl Policy<'_> {
             .map_or(Ok(()), |(what, setting)| Err(forbidden(what, setting)))
     }
 
-    /// Whether the client may have a sandbox of this name: one that exists, or one more.
-    pub fn room_for(self, name: &str) -> Result<()> {
-        let (names, most) = (self.fleet.sandbox_names(), self.fleet.settings().policy_sandboxes);
-        let fits = self.trusted || names.len() < most || names.iter().any(|known| known == name);
-        if fits { Ok(()) } else { Err(forbidden(format!("more than {most} sandboxes"), "policy_sandboxes")) }
+    /// A place for a sandbox of this name: one that exists, or one more.
+    pub fn room_for(self, name: &str) -> Result<Reservation> {
+        self.reserve("sandboxes", name, || self.fleet.sandbox_names())
     }
 
-    pub fn room_for_checkpoint(self, tag: Option<&str>) -> Result<()> {
-        let (all, most) = (self.fleet.checkpoints(), self.fleet.settings().policy_sandboxes);
-        let fits = self.trusted || all.len() < most || all.iter().any(|known| Some(&*known.tag) == tag);
-        if fits {
-            Ok(())
-        } else {
-            Err(forbidden(format!("more than {most} checkpoints"), "policy_sandboxes"))
+    /// With no tag, the archive's own will be used.
+    pub fn room_for_checkpoint(self, tag: Option<&str>) -> Result<Reservation> {
+        let name = tag.map_or_else(|| fastrand::u64(..).to_string(), String::from);
+        self.reserve("checkpoints", &name, || self.fleet.checkpoints().into_iter().map(|it| it.tag).collect())
+    }
+
+    fn reserve(self, kind: &str, name: &str, existing: impl FnOnce() -> Vec<String>) -> Result<Reservation> {
+        let (area, most, mut pending) =
+            (self.fleet.home().root().join(kind), self.fleet.settings().policy_sandboxes, pending());
+        let mut taken = BTreeSet::from_iter(existing());
+        taken.extend(pending.iter().filter(|(of, _)| *of == area).map(|(_, name)| name.clone()));
+        if !self.trusted && taken.len() >= most && !taken.contains(name) {
+            return Err(forbidden(format!("more than {most} {kind}"), "policy_sandboxes"));
         }
+        pending.push((area.clone(), name.into()));
+        Ok(Reservation((area, name.into())))
     }
 
-    pub fn run(self, mut run: Run) -> Result<Run> {
+    /// Whether commands may still run in a sandbox that was made under an earlier, wider policy.
+    pub fn permits(self, spec: &Spec) -> Result<()> {
+        let it = self.fleet.settings();
+        let excess = match (spec.isolation < it.isolation, spec.network > it.policy_network) {
+            (true, _) => format!("the isolation {}", spec.isolation),
+            (_, true) => format!("the network {}", spec.network),
+            _ => return Ok(()),
+        };
+        let refusal = forbidden(format!("{excess}, which this sandbox has"), "")
+            .fix("create it again, which keeps its files; a session has to be ended");
+        if self.trusted { Ok(()) } else { Err(refusal) }
+    }
+
+    pub async fn run(self, mut run: Run) -> Result<(Run, Option<Reservation>)> {
         if self.trusted {
-            return Ok(run);
+            return Ok((run, None));
         }
         let most = self.fleet.settings().policy_timeout;
         let usual = if run.code.is_some() { most.min(CODE_TIMEOUT.into()) } else { most };
@@ -135,18 +159,34 @@ impl Policy<'_> {
             return Err(forbidden(format!("a timeout over {most}"), "policy_timeout"));
         }
         let name = match &run.place {
-            Place::Named(name) => Some(name.clone()),
-            Place::Persistent => Some(format!("session-{}", run.usual_runtime())),
-            _ => None,
+            Place::Named(name) => name.clone(),
+            Place::Persistent => format!("session-{}", run.usual_runtime()),
+            _ => return Ok((Run { options: self.options(run.options)?, ..run }, None)),
         };
-        name.as_deref().map(|name| self.room_for(name)).transpose()?;
-        // Lowered defaults would read as changes to a session that exists.
-        if name.is_some_and(|name| self.fleet.sandbox_names().contains(&name)) {
-            self.check(&run.options)?;
-        } else {
-            run.options = self.options(run.options)?;
+        let reservation = self.room_for(&name)?;
+        match self.fleet.sandbox(&name).await {
+            // Lowered defaults would read as changes to a session that exists.
+            Ok(sandbox) => self.permits(&sandbox.spec()).and(self.check(&run.options))?,
+            Err(_) => run.options = self.options(run.options)?,
         }
-        Ok(run)
+        Ok((run, Some(reservation)))
+    }
+}
+
+/// A name that is being made. It counts against the quota until dropped, so that requests cannot race past that.
+pub struct Reservation((PathBuf, String));
+
+fn pending() -> MutexGuard<'static, Vec<(PathBuf, String)>> {
+    static PENDING: Mutex<Vec<(PathBuf, String)>> = Mutex::new(Vec::new());
+    PENDING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut pending = pending();
+        if let Some(index) = pending.iter().position(|entry| *entry == self.0) {
+            pending.swap_remove(index);
+        }
     }
 }
 
@@ -160,7 +200,7 @@ fn allows_image(settings: &Settings, image: &str) -> bool {
 }
 
 fn allows_path(settings: &Settings, path: &Path) -> bool {
-    let is_below = |root: &std::path::PathBuf| {
+    let is_below = |root: &PathBuf| {
         root.canonicalize().is_ok_and(|root| path.canonicalize().is_ok_and(|real| real.starts_with(root)))
     };
     settings.policy_paths.iter().any(is_below)

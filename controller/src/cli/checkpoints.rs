@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Checkpoint, Result,
     error::Doing,
-    sandbox::{draft_name, split},
+    sandbox::{draft_name, open_through, split},
 };
 
 pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Console) -> Result<()> {
@@ -35,16 +35,14 @@ pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Con
             console.result(&all, || table(["TAG", "SANDBOX", "RUNTIME", "CREATED"], all.iter().map(row)));
         }
         CheckpointVerb::Export { tag, file } => {
-            // An older archive of that name stays until this one is whole. A pipe or a device is written directly.
-            let draft = if file.exists() && !file.symlink_metadata().is_ok_and(|it| it.is_file()) {
-                file.clone()
-            } else {
-                split(&file).0.join(draft_name())
-            };
-            let exported = backend.export(&tag, fs::File::create(&draft).doing("write", &file)?).await;
-            if draft == file {
-                return exported;
+            if let Some(sink) =
+                open_through(if file.as_os_str() == "-" { "/dev/stdout".as_ref() } else { &file })?
+            {
+                return backend.export(&tag, sink).await;
             }
+            // An older archive of that name stays until this one is whole.
+            let draft = split(&file).0.join(draft_name());
+            let exported = backend.export(&tag, fs::File::create(&draft).doing("write", &file)?).await;
             exported
                 .and_then(|()| fs::rename(&draft, &file).doing("write", &file))
                 .inspect_err(|_| drop(fs::remove_file(&draft)))?;

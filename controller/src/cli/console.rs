@@ -19,6 +19,8 @@ pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 /// The status of a process that SIGPIPE killed.
 pub const PIPE_CLOSED: i32 = 141;
+/// napbox's own failure, where the status could otherwise be a command's.
+pub const OWN_FAILURE: i32 = 125;
 /// Off a terminal, a task's progress gets one line in this time.
 const PLAIN_PROGRESS: Duration = Duration::from_secs(3);
 
@@ -49,8 +51,14 @@ impl Console {
 
 fn print(text: impl Display) {
     let text = text.to_string();
-    if !text.is_empty() && anstream::stdout().write_all(format!("{text}\n").as_bytes()).is_err() {
-        std::process::exit(PIPE_CLOSED);
+    match if text.is_empty() { Ok(()) } else { anstream::stdout().write_all(format!("{text}\n").as_bytes()) }
+    {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(PIPE_CLOSED),
+        Err(error) => {
+            remark(BAD, Error::io("write the output", &error));
+            std::process::exit(OWN_FAILURE)
+        }
     }
 }
 

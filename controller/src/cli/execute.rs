@@ -74,7 +74,7 @@ pub async fn exec(arguments: ExecArguments, backend: &impl Backend, console: Con
 pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Console) -> Result<i32> {
     let RunArguments { eval, language, inputs, outputs, fresh, persistent, name, manner, words, options } =
         arguments;
-    let mut run = match code_of(eval, &words)? {
+    let mut run = match code_of(eval, &words, language.is_some())? {
         Some(code) => Run::code(language.into_iter().fold(code, Code::language)),
         None => Run::command(command_of(words)),
     };
@@ -104,12 +104,13 @@ pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Conso
 }
 
 /// The code that the arguments name, unless they are a command.
-fn code_of(eval: Option<OsString>, words: &[OsString]) -> Result<Option<Code>> {
+fn code_of(eval: Option<OsString>, words: &[OsString], has_language: bool) -> Result<Option<Code>> {
     let from_stdin = || Code::read(io::stdin()).map_err(|error| Error::io("read the code", &error));
     let after_dashes = std::env::args_os().rev().nth(words.len()).is_some_and(|word| word == "--");
     // `napbox run "python3 x.py"` ends like a script's name too.
     let is_script = |path: &Path| {
-        Language::of_file(path).is_some() && (path.exists() || !path.to_string_lossy().contains(' '))
+        has_language
+            || Language::of_file(path).is_some() && (path.exists() || !path.to_string_lossy().contains(' '))
     };
     Ok(Some(match (eval, words) {
         (Some(code), _) if code == "-" => from_stdin()?.args(words),
@@ -137,7 +138,7 @@ pub async fn logs(
     while let Some(event) = process.next().await? {
         if console.json {
             encoder.encode(event).iter().for_each(|event| console.result(event, String::new));
-        } else if session.show(&event).is_err() {
+        } else if !session.show(&event)? {
             break;
         }
     }
@@ -157,7 +158,7 @@ pub async fn wait(target: &Target, backend: &impl Backend, console: Console) -> 
         if let Event::Exit(exit) = event {
             console.result(&exit, String::new);
             exit.explanation().into_iter().for_each(super::console::warn);
-            return Ok(exit.exit_code);
+            return Ok(exit.status());
         }
     }
     Err(Error::new(crate::ErrorKind::Lost, "the command's end was not reported"))

@@ -39,7 +39,9 @@ pub async fn dispatch(
         bounds
             .policy
             .iter()
-            .try_for_each(|Pair(key, value)| settings.set(&format!("policy_{key}"), value, "--policy"))
+            .try_for_each(|Pair(key, value)| {
+                settings.set(&format!("policy_{}", key.trim_start_matches("policy_")), value, "--policy")
+            })
             .map(|()| settings)
     };
     match verb {

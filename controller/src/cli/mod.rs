@@ -53,7 +53,7 @@ pub fn main() -> ! {
         match error.kind {
             ErrorKind::CommandNotFound => 127,
             ErrorKind::CommandNotRunnable => 126,
-            _ if relays_status => 125,
+            _ if relays_status => console::OWN_FAILURE,
             _ => 1,
         }
     }))
@@ -81,10 +81,18 @@ async fn dispatch(cli: Cli, console: Console) -> Result<i32> {
         (Verb::Sandbox(verb), Some(host)) => {
             Box::pin(sandboxes::dispatch(verb, &Remote::new(&host, cli.key.last().cloned())?, console)).await
         }
-        (Verb::Host(HostVerb::Forward { .. } | HostVerb::Sweep(_) | HostVerb::Events), Some(_)) => {
-            Err(Error::invalid("this verb does not work against a server")
-                .fix("run it on the server's own host, without --host"))
-        }
+        (
+            Verb::Host(
+                HostVerb::Forward { .. }
+                | HostVerb::Sweep(_)
+                | HostVerb::Events
+                | HostVerb::Pull { .. }
+                | HostVerb::Doctor { .. }
+                | HostVerb::Setup { .. },
+            ),
+            Some(_),
+        ) => Err(Error::invalid("this verb does not work against a server")
+            .fix("run it on the server's own host, without --host")),
         (Verb::Host(verb), _) => Box::pin(host::dispatch(verb, cli.key, settings, console)).await,
     }
 }

@@ -70,8 +70,10 @@ pub async fn dispatch(verb: SandboxVerb, backend: &impl Backend, console: Consol
             return each(names, async |name| backend.remove(name).await, console).await;
         }
         SandboxVerb::Cp { source, destination } => match (in_sandbox(&source), in_sandbox(&destination)) {
-            (None, Some((name, path))) => backend.copy_in(name, Path::new(&source), path).await?,
-            (Some((name, path)), None) => backend.copy_out(name, path, Path::new(&destination)).await?,
+            (None, Some((name, path))) => backend.copy_in(name, local(&source, "/dev/stdin"), path).await?,
+            (Some((name, path)), None) => {
+                backend.copy_out(name, path, local(&destination, "/dev/stdout")).await?
+            }
             _ => {
                 return Err(Error::invalid("exactly one side must be NAME:PATH")
                     .fix("write ./ before a local name with a colon"));
@@ -151,6 +153,10 @@ async fn each(names: Vec<String>, act: impl AsyncFn(&str) -> Result<()>, console
         console.result(&done, || done.join("\n"));
     }
     last.map_or(Ok(0), Err)
+}
+
+fn local<'a>(side: &'a str, dash: &'a str) -> &'a Path {
+    Path::new(if side == "-" { dash } else { side })
 }
 
 fn in_sandbox(side: &str) -> Option<(&str, &Path)> {

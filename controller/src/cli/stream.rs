@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     backend::{Events, Feed},
-    console::{Console, PIPE_CLOSED, warn},
+    console::{Console, OWN_FAILURE, PIPE_CLOSED, warn},
     terminal::{self, RawMode},
 };
 use crate::{CancellationToken, Error, Event, Output, Ran, Result, Size};
@@ -103,7 +103,7 @@ impl Session<'_> {
         while let Some(event) = events.next().await? {
             if self.console.json || matches!(event, Event::Exit(_)) {
                 output.record(event, cap);
-            } else if !closed && self.show(&event).is_err() {
+            } else if !closed && !self.show(&event)? {
                 let Some(interrupt) = self.interrupt else { return Ok(PIPE_CLOSED) };
                 closed = true;
                 interrupt.status.get_or_init(|| PIPE_CLOSED);
@@ -115,16 +115,15 @@ impl Session<'_> {
             (output.exit.clone(), self.interrupt.and_then(|it| it.status.get().copied()));
         exit.explanation().into_iter().filter(|_| interrupted.is_none()).for_each(warn);
         let fetched = events.finish().await?;
-        fetched
-            .missing
-            .iter()
-            .for_each(|(path, reason)| warn(&format!("the output {path} is missing: {reason}")));
+        fetched.missing.iter().for_each(|(path, reason)| warn(&format!("no output {path}: {reason}")));
+        let status = if exit.status() == 0 && fetched.has_lost_any() { OWN_FAILURE } else { exit.status() };
         self.console.result(&Ran { output, fetched }, String::new);
-        Ok(interrupted.unwrap_or(exit.exit_code))
+        Ok(interrupted.unwrap_or(status))
     }
 
-    pub fn show(&self, event: &Event) -> io::Result<()> {
-        match event {
+    /// Returns whether anyone still reads.
+    pub fn show(&self, event: &Event) -> Result<bool> {
+        let written = match event {
             Event::Stdout(bytes) => write_all(io::stdout(), bytes),
             Event::Stderr(bytes) => write_all(io::stderr(), bytes),
             Event::Gap(missed) => {
@@ -132,6 +131,10 @@ impl Session<'_> {
                 Ok(())
             }
             Event::Exit(_) => Ok(()),
+        };
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            written => written.map(|()| true).map_err(|error| Error::io("write the output", &error)),
         }
     }
 }

@@ -8,10 +8,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use napbox_watchdog::bundle::{Bundle, Item};
+
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
     fleet::HOOKS,
-    sandbox::{Entry, Workspace},
+    sandbox::{Entry, Workspace, relative, split},
     spec::{Language, Size},
 };
 
@@ -89,8 +91,34 @@ impl Code {
         Ok(())
     }
 
-    /// The names to try for its file: its own, then one that nothing else has. None if it runs inline.
-    pub(super) fn file_names(&self, language: Language) -> Vec<PathBuf> {
+    /// Where it is to run from, given the run's inputs. A script that is itself among them runs from there, so
+    /// that it finds the files beside it; no input is ever replaced.
+    pub(super) fn placement(&self, language: Language, inputs: &Bundle) -> Placement {
+        let is_this_script = |(path, item): &&(PathBuf, Item)| match item {
+            Item::File(_, bytes) if path.file_name() == self.name.as_deref().map(Path::as_os_str) => {
+                let mut theirs = Self::new(&bytes[..]);
+                theirs.clean(language).is_ok() && theirs.source == self.source
+            }
+            _ => false,
+        };
+        let (among_inputs, names) = (inputs.items.iter().find(is_this_script), self.file_names(language));
+        if let Some((path, Item::File(_, bytes))) = among_inputs
+            && bytes[..] == self.source
+            && path.file_name() == names[0].file_name()
+        {
+            return Placement::Input(path.clone());
+        }
+        let folder = among_inputs.and_then(|(path, _)| relative(split(path).0).ok()).unwrap_or_default();
+        let is_free = |path: &PathBuf| {
+            inputs.items.iter().all(|(input, _)| relative(input).ok().as_ref() != Some(path))
+        };
+        Placement::Staged(
+            names.iter().filter_map(|name| relative(&folder.join(name)).ok()).filter(is_free).collect(),
+        )
+    }
+
+    /// Its own name, then one that nothing else has. There are none if it runs inline.
+    fn file_names(&self, language: Language) -> Vec<PathBuf> {
         let usual = match language {
             Language::Python => "py",
             Language::Node => "js",
@@ -166,6 +194,12 @@ impl Code {
         let inline = || String::from_utf8_lossy(self.source.trim_ascii_start()).into_owned();
         format!("{language} {}", self.name.as_ref().map_or_else(inline, |name| name.display().to_string()))
     }
+}
+
+pub(super) enum Placement {
+    Input(PathBuf),
+    /// Under the first of these names that is free. With none, inline.
+    Staged(Vec<PathBuf>),
 }
 
 /// A script in a workspace that outlives the run. It lies there so that it can import the files beside it.

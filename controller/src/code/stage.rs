@@ -1,10 +1,17 @@
 //! The sandbox of one run, from claiming it to giving it up.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use napbox_watchdog::protocol::REPORT_FD;
+use napbox_watchdog::{bundle::Bundle, protocol::REPORT_FD};
 
-use super::{Fetched, Place, Run, Running, session, source::ScriptFile, transfer};
+use super::{
+    Code, Fetched, Place, Run, Running, session,
+    source::{Placement, ScriptFile},
+    transfer,
+};
 use crate::{
     error::{Error, ErrorKind, Result, blocking},
     fleet::{Fleet, HOOKS, Lease, Mode, Outcome, Sandbox},
@@ -19,6 +26,8 @@ pub struct Stage {
     fleet: Fleet,
     venue: Venue,
     run: Run,
+    /// Where the code, if there is any, runs from.
+    placement: Placement,
 }
 
 enum Venue {
@@ -88,7 +97,11 @@ impl Fleet {
                 Venue::Session(self.session(&format!("session-{runtime}"), &run, language).await?)
             }
         };
-        let stage = Stage { fleet: self.clone(), venue, run };
+        let place = |(code, language): (&Code, _)| {
+            code.placement(language, bundle.as_ref().unwrap_or(&Bundle::default()))
+        };
+        let placement = run.code.as_ref().zip(language).map_or(Placement::Staged(Vec::new()), place);
+        let stage = Stage { fleet: self.clone(), venue, run, placement };
         if let Some(bundle) = bundle {
             transfer::deliver(&stage, &bundle).await?;
         }
@@ -152,14 +165,17 @@ impl Stage {
     pub async fn start(self) -> Result<Running> {
         let (mut command, mut script) = (self.run.command.clone(), None);
         if let Some((code, language)) = self.run.code.as_ref().and_then(|code| Some((code, code.language?))) {
-            let names = code.file_names(language);
+            let (names, input) = match &self.placement {
+                Placement::Staged(names) => (&names[..], None),
+                Placement::Input(path) => (&[][..], Some(path)),
+            };
             let workspace = match &self.venue {
                 _ if names.is_empty() => None,
                 Venue::Session(sandbox) => Some(sandbox.workspace()?),
                 Venue::OneOff(lease) => lease.host_workspace()?,
             };
             script =
-                workspace.map(|workspace| ScriptFile::write(workspace, &names, &code.source)).transpose()?;
+                workspace.map(|workspace| ScriptFile::write(workspace, names, &code.source)).transpose()?;
             let name = script.as_ref().map(|script| &script.name).or(names.first());
             if let (None, Some(name)) = (&script, name) {
                 transfer::deliver(&self, &transfer::single(name, &code.source)?).await?;
@@ -175,7 +191,8 @@ impl Stage {
                     _ => command,
                 };
             }
-            let file = name.map(|name| Path::new(WORKSPACE).join(name));
+            let file =
+                name.or(input).map(|name| Path::new(WORKSPACE).join(name).components().collect::<PathBuf>());
             let argv = code.argv(language, file.as_deref(), command.launch.report);
             command = Command { label: code.label(language), ..command.argv(argv) };
             command.timeout.get_or_insert(CODE_TIMEOUT.into());
@@ -184,7 +201,16 @@ impl Stage {
     }
 
     pub(super) async fn finish(self, report: &[u8]) -> Result<Fetched> {
-        let fetched = transfer::fetch(&self, &self.run.outputs).await;
+        // A one-off run's copy of the script is no output of it.
+        let is_script = |path: &Path, bytes: &[u8]| match (&self.placement, &self.run.code) {
+            (Placement::Staged(names), Some(code)) => {
+                matches!(self.venue, Venue::OneOff(_))
+                    && names.first().is_some_and(|name| name == path)
+                    && bytes == code.source
+            }
+            _ => false,
+        };
+        let fetched = transfer::fetch(&self, &self.run.outputs, is_script).await;
         match self.venue {
             Venue::OneOff(lease) => lease.release().await?,
             Venue::Session(sandbox) => {

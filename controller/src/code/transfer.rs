@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    io::{Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -17,12 +18,13 @@ use serde::Serialize;
 use super::Stage;
 use crate::{
     error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{Command, copied_name, names_a_folder, open_folder, relative, split},
+    sandbox::{Command, copied_name, names_a_folder, open_folder, open_through, relative, split},
     spec::Size,
 };
 
 /// For all inputs together, and again for all outputs. It fits the workspace of a run with the default memory.
 const MAX_TRANSFER: Size = Size::mib(100);
+const NEVER_MADE: &str = "the run left no such file";
 const MAX_OUTPUTS: usize = 1000;
 
 #[derive(Debug, Clone)]
@@ -44,6 +46,13 @@ pub struct Fetched {
     pub missing: BTreeMap<String, String>,
 }
 
+impl Fetched {
+    /// Whether an output that the run did make could not be delivered.
+    pub fn has_lost_any(&self) -> bool {
+        self.missing.values().any(|reason| reason != NEVER_MADE)
+    }
+}
+
 fn in_base64<S: serde::Serializer>(
     files: &BTreeMap<String, Vec<u8>>,
     serializer: S,
@@ -57,17 +66,22 @@ pub(crate) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
         let added = match inbound {
             Inbound::Item(item) => bundle.push(relative(&path)?, item, limit).doing("pass in", &path),
             Inbound::Host(source) => {
-                let real = source.canonicalize().doing("read", &source)?;
-                if !real.is_file() && !real.is_dir() {
-                    return Err(Error::invalid(format!(
-                        "{} is neither a file nor a folder",
-                        source.display()
-                    )));
-                }
+                let kind = source.metadata().doing("read", &source)?;
                 let into_folder =
-                    names_a_folder(&path) || (real.is_file() && relative(&path)? == Path::new("."));
+                    names_a_folder(&path) || (!kind.is_dir() && relative(&path)? == Path::new("."));
                 let path = relative(&if into_folder { path.join(copied_name(&source)) } else { path })?;
-                bundle.add(&open_folder(split(&real).0)?, split(&real).1, path, limit).doing("read", &source)
+                if kind.is_file() || kind.is_dir() {
+                    let real = source.canonicalize().doing("read", &source)?;
+                    bundle
+                        .add(&open_folder(split(&real).0)?, split(&real).1, path, limit)
+                        .doing("read", &source)
+                } else {
+                    let mut bytes = Vec::new();
+                    let read =
+                        fs::File::open(&source).and_then(|pipe| pipe.take(limit).read_to_end(&mut bytes));
+                    read.and_then(|_| bundle.push(path, Item::File(0o644, bytes.into()), limit))
+                        .doing("read", &source)
+                }
             }
         };
         added.map_err(|error| match error.kind {
@@ -102,7 +116,7 @@ pub(super) async fn deliver(stage: &Stage, bundle: &Bundle) -> Result<()> {
     }
     let cause = output.exit.explanation().map_or(output.stderr_text(), Into::into);
     let error = Error::invalid(format!("cannot put the files in the workspace: {cause}"));
-    let is_full = cause.contains("No space");
+    let is_full = cause.contains("No space") || output.exit.oom_killed;
     Err(if is_full {
         error.fix("a one-off workspace holds a quarter of --memory; raise that")
     } else {
@@ -120,13 +134,18 @@ pub(super) fn check_outputs(outputs: &[(PathBuf, Option<PathBuf>)]) -> Result<()
 }
 
 /// One output that fails costs no other.
-pub(super) async fn fetch(stage: &Stage, outputs: &[(PathBuf, Option<PathBuf>)]) -> Result<Fetched> {
+pub(super) async fn fetch(
+    stage: &Stage,
+    outputs: &[(PathBuf, Option<PathBuf>)],
+    is_ours: impl Fn(&Path, &[u8]) -> bool,
+) -> Result<Fetched> {
     let (mut fetched, mut room) = (Fetched::default(), MAX_TRANSFER.as_bytes());
     for (asked, destination) in outputs {
         let (asked, destination, path) = (asked.clone(), destination.clone(), relative(asked)?);
         let name = asked.display().to_string();
         let got = async {
-            let items = pack(stage, &path, &mut room).await?;
+            let mut items = pack(stage, &path, &mut room).await?;
+            items.retain(|(below, item)| !matches!(item, Item::File(_, bytes) if relative(&path.join(below)).is_ok_and(|it| is_ours(&it, bytes))));
             blocking(move || receive(&asked, items, destination)).await
         };
         match got.await {
@@ -165,7 +184,7 @@ pub(crate) fn receive(
     destination: Option<PathBuf>,
 ) -> Result<Vec<(String, Vec<u8>)>> {
     let Some((_, first)) = items.first() else {
-        return Err(Error::new(ErrorKind::NotFound, "the run left no such file"));
+        return Err(Error::new(ErrorKind::NotFound, NEVER_MADE));
     };
     let Some(mut destination) = destination else {
         let name = |below: PathBuf| if below == Path::new("") { asked.to_owned() } else { asked.join(below) };
@@ -175,6 +194,11 @@ pub(crate) fn receive(
         });
         return Ok(files.collect());
     };
+    if let Item::File(_, bytes) = first
+        && let Some(mut sink) = open_through(&destination)?
+    {
+        return sink.write_all(bytes).doing("write", &destination).map(|()| Vec::new());
+    }
     let is_folder = matches!(first, Item::Folder);
     if names_a_folder(&destination) || (!is_folder && destination.is_dir()) {
         destination.push(copied_name(&relative(asked)?));

@@ -4,14 +4,15 @@
 //! flat and gets a tag of ours, and its spec loses all that would give it more than a new sandbox has.
 
 use std::{
-    cell::Cell as Counter,
+    cell::{Cell as Counter, RefCell},
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, BufRead, Read, Write},
     path::{Component, Path},
 };
 
 use cap_std::fs::{Dir, OpenOptions, Permissions, PermissionsExt};
 use napbox_watchdog::tree::MAX_DEPTH;
+use sha2::{Digest, Sha256};
 use tar::{Archive, Builder, EntryType, Header};
 use tokio_util::io::ReaderStream;
 
@@ -30,12 +31,21 @@ use crate::{
 
 const ROOTFS: &str = "rootfs.tar";
 const FILES: &str = "files";
-/// The last entry. Without it an archive was cut short, even at a boundary between entries.
+/// The last entry. It holds the SHA-256, in hexadecimal, of every byte before its contents.
 const END: &str = "end";
 /// The most that a manifest, or the headers before an entry, may take.
 const MAX_METADATA: u64 = 1 << 20;
 /// What each entry costs against the limit besides its contents.
 const ENTRY_COST: u64 = 4096;
+
+impl Checkpoint {
+    /// What an archive's `manifest.json` says, to look at before importing it.
+    pub fn from_manifest(json: &[u8]) -> Result<Self> {
+        parse_manifest(json)
+            .map(|manifest| manifest.checkpoint)
+            .map_err(|error| Error::invalid(format!("not a checkpoint's manifest: {error}")))
+    }
+}
 
 impl Fleet {
     /// Writes a checkpoint as one archive, which another host can import without having its image.
@@ -111,42 +121,79 @@ impl Fleet {
 }
 
 fn pack(sink: impl Write, manifest: &Manifest, rootfs: &Path, folder: &Path) -> io::Result<()> {
-    let mut archive = Builder::new(io::BufWriter::with_capacity(1 << 20, sink));
+    let digest = Tally::default();
+    let mut archive = Builder::new(Tallied(io::BufWriter::with_capacity(1 << 20, sink), &digest));
     archive.follow_symlinks(false);
-    let append = |archive: &mut Builder<_>, name: &str, bytes: &[u8]| {
+    let header = |name: &str, size: usize| {
         let mut header = Header::new_gnu();
-        header.set_size(bytes.len() as u64);
+        header.set_size(size as u64);
         header.set_mode(0o644);
-        archive.append_data(&mut header, name, bytes)
+        header.set_path(name).map(|()| header.set_cksum()).map(|()| header)
     };
-    append(&mut archive, MANIFEST, &serde_json::to_vec_pretty(manifest)?)?;
+    let json = serde_json::to_vec_pretty(manifest)?;
+    archive.append(&header(MANIFEST, json.len())?, &json[..])?;
     archive.append_path_with_name(rootfs, ROOTFS)?;
     for part in PARTS.iter().filter(|part| folder.join(part).exists()) {
         archive.append_dir_all(Path::new(FILES).join(part), folder.join(part))?;
     }
-    append(&mut archive, END, b"")?;
+    archive.get_mut().write_all(header(END, 64)?.as_bytes())?;
+    let block = format!("{:\0<512}", digest.hex());
+    archive.get_mut().write_all(block.as_bytes())?;
     archive.into_inner()?.flush()
 }
 
-/// Stops the tar reader, which buffers names and attributes whole, from reading more than it is allowed.
-struct Rationed<'a, R>(R, &'a Counter<u64>);
+/// The digest of what has passed, and how much more may be read: the tar reader buffers names and attributes whole.
+#[derive(Default)]
+struct Tally {
+    digest: RefCell<Sha256>,
+    ration: Counter<u64>,
+}
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl Tally {
+    fn hex(&self) -> String {
+        self.digest.borrow().clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+struct Tallied<'a, T>(T, &'a Tally);
+
+impl<R: Read> Read for Tallied<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.0.read(buffer)?;
-        self.1.set(self.1.get().checked_sub(read as u64).ok_or(io::Error::other("a header is over 1 MiB"))?);
+        let (read, Tally { digest, ration }) = (self.0.read(buffer)?, self.1);
+        ration.set(ration.get().checked_sub(read as u64).ok_or(io::Error::other("a header is over 1 MiB"))?);
+        digest.borrow_mut().update(&buffer[..read]);
         Ok(read)
+    }
+}
+
+impl<W: Write> Write for Tallied<'_, W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|written| self.1.digest.borrow_mut().update(&bytes[..*written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 
 /// Calls `visit` for each entry, having charged it to `room`.
 fn walk(
     source: impl Read,
+    tally: &Tally,
     room: &mut u64,
     mut visit: impl FnMut(&mut tar::Entry<'_, &mut dyn Read>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let ration = Counter::new(MAX_METADATA);
-    let mut reader = Rationed(io::BufReader::with_capacity(1 << 20, source), &ration);
+    let (mut source, ration) = (io::BufReader::with_capacity(1 << 20, source), &tally.ration);
+    // The engine would inflate a compressed root filesystem, past any limit.
+    if source
+        .fill_buf()?
+        .first_chunk::<4>()
+        .is_some_and(|magic| !magic.is_ascii() || magic.starts_with(b"BZh"))
+    {
+        return Err(io::Error::other("it or its root filesystem is compressed, and has to be plain tar"));
+    }
+    ration.set(MAX_METADATA);
+    let mut reader = Tallied(source, tally);
     for entry in Archive::new(&mut reader as &mut dyn Read).entries()? {
         let mut entry = entry?;
         *room =
@@ -160,7 +207,7 @@ fn walk(
 }
 
 /// Reads a manifest, which may be anything.
-pub(super) fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
+fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
     #[derive(serde::Deserialize)]
     struct Version {
         format: u32,
@@ -168,7 +215,7 @@ pub(super) fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
     match serde_json::from_slice(json)? {
         Version { format: FORMAT } => Ok(serde_json::from_slice(json)?),
         Version { format } => {
-            Err(io::Error::other(format!("it has format {format}, and this napbox reads {FORMAT}")))
+            Err(io::Error::other(format!("it has format {format}, which needs a later napbox than this")))
         }
     }
 }
@@ -176,15 +223,24 @@ pub(super) fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
 fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
     let (mut manifest, mut ended, mut modes) = (None, false, Vec::new());
     let read = || {
-        walk(source, &mut limit.as_bytes(), |entry| {
+        let tally = Tally::default();
+        walk(source, &tally, &mut limit.as_bytes(), |entry| {
             let path = entry.path()?.into_owned();
             match (path.to_str(), &manifest) {
                 (Some(MANIFEST), None) if entry.size() <= MAX_METADATA => {
                     manifest = Some(parse_manifest(io::read_to_string(entry)?.as_bytes())?)
                 }
                 (_, None) => return Err(io::Error::other("it does not start with a manifest")),
-                (Some(ROOTFS), _) => drop(io::copy(entry, &mut folder.create(ROOTFS)?)?),
-                (Some(END), _) => ended = true,
+                (Some(ROOTFS), _) if !ended => drop(io::copy(entry, &mut folder.create(ROOTFS)?)?),
+                _ if ended => return Err(io::Error::other("it goes on after its end")),
+                (Some(END), _) => {
+                    let (expected, mut stated) = (tally.hex(), String::new());
+                    entry.take(64).read_to_string(&mut stated)?;
+                    ended = (stated == expected)
+                        .then_some(true)
+                        .ok_or(io::Error::other("it is damaged: its digest does not match"))?;
+                }
+                _ if path == Path::new(FILES) => {}
                 _ => modes.extend(place(folder, &path, entry)?),
             }
             Ok(())
@@ -194,13 +250,12 @@ fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
             folder.open_dir(part)?.set_permissions(path, Permissions::from_mode(mode))
         })?;
         ended.then_some(()).ok_or(io::Error::other("it is cut short"))?;
-        // The engine would inflate a compressed one, past any limit.
-        let mut magic = [0; 4];
-        folder.open(ROOTFS)?.read_exact(&mut magic)?;
-        (magic.is_ascii() && !magic.starts_with(b"BZh"))
-            .then_some(())
-            .ok_or(io::Error::other("its root filesystem is compressed"))?;
-        walk(folder.open(ROOTFS)?, &mut limit.as_bytes(), |_| Ok(()))?;
+        walk(
+            folder.open(ROOTFS).map_err(|_| io::Error::other("it has no rootfs.tar"))?,
+            &Tally::default(),
+            &mut limit.as_bytes(),
+            |_| Ok(()),
+        )?;
         manifest.take().ok_or(io::Error::other("it has no manifest"))
     };
     read().map_err(|error: io::Error| match error.kind() {

@@ -55,8 +55,17 @@ impl Fleet {
                 if checked.elapsed() >= CHECK_EVERY {
                     checked = Instant::now();
                     let is_alive = self.engine().state(id).await? == RunState::Running;
-                    if (!is_alive || began.elapsed() > READY_WITHIN) && !is_ready() {
+                    if !is_alive && !is_ready() {
                         return Err(self.explain_failed_start(id).await);
+                    }
+                    if began.elapsed() > READY_WITHIN {
+                        // Left running, it would only hold its memory until the deadlines.
+                        self.engine().stop(id).await?;
+                        return Err(Error::new(
+                            ErrorKind::Unresponsive,
+                            "the sandbox was not ready after a minute",
+                        )
+                        .fix("try again when the host is less busy"));
                     }
                 }
                 sleep(Duration::from_millis(1)).await;

@@ -1,6 +1,7 @@
 //! A handle to a named sandbox.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{Read, Seek, SeekFrom},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -231,9 +232,10 @@ pub(super) async fn start(link: Link, command: &Command, notices: &Notices) -> R
             if let Ok(mut file) = fs::File::open(folder.join(REFUSED)) {
                 let _ = file.seek(SeekFrom::Start(before)).and_then(|_| file.read_to_string(&mut log));
             }
-            for host in std::collections::BTreeSet::from_iter(log.lines()).into_iter().take(SHOWN) {
-                notices.warn(format!("the network filter blocked {host}; to permit it, add --allow {host}"));
-            }
+            BTreeSet::from_iter(log.lines())
+                .into_iter()
+                .take(SHOWN)
+                .for_each(|refusal| notices.warn(refusal));
         })
     });
     Ok(Some(started))

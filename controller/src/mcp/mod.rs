@@ -34,7 +34,8 @@ struct Needs {
     /// Packages to install first, such as "numpy" or "lodash@4". A prefix of pip:, npm: or system: picks the manager.
     #[serde(default)]
     packages: Vec<String>,
-    /// Hosts that the code may reach over HTTP and HTTPS, such as "*.example.com". With none there is no network.
+    /// Hosts that the code may reach over HTTP and HTTPS, such as "*.example.com". By default there is no network.
+    /// A named sandbox keeps its list until another is given.
     #[serde(default)]
     allow_hosts: Vec<String>,
     /// An image with more tools: "media" has ffmpeg and libvips, "browser" has Chromium and Playwright.
@@ -47,9 +48,10 @@ struct Needs {
 struct RunCode {
     /// The source. Print what you want to see.
     code: String,
-    /// "python" (the default), "node", "bun", "deno" or "bash".
+    /// "python" (the default), "node" for JavaScript, "bun" or "deno" for TypeScript, or "bash".
     language: Option<String>,
-    /// The name of a sandbox in which files, packages and variables are kept between calls. With none, nothing is kept.
+    /// The name of a sandbox in which files, packages and environment variables are kept between calls; a program's own
+    /// variables never are. It keeps the runtime of its first use. With no name, nothing is kept.
     sandbox: Option<String>,
     /// Files that the code writes and that you want back, such as "plot.png". Pictures come back as images.
     #[serde(default)]
@@ -121,13 +123,8 @@ impl Tools {
     async fn run(&self, run: Result<Run>, context: RequestContext<RoleServer>) -> CallToolResult {
         let (fleet, warnings) = Warnings::of(&self.0);
         let ran = async {
-            fleet
-                .run(
-                    self.policy()
-                        .run(run?)?
-                        .with(|it| it.max_output(render::COLLECTED).cancel_on(context.ct)),
-                )
-                .await
+            let (run, _reservation) = self.policy().run(run?).await?;
+            fleet.run(run.with(|it| it.max_output(render::COLLECTED).cancel_on(context.ct))).await
         };
         render::result(ran.await.map(|ran| render::ran(&ran, &warnings.take())))
     }
@@ -162,7 +159,12 @@ impl Tools {
         context: RequestContext<RoleServer>,
     ) -> CallToolResult {
         let run = || {
-            let language: Option<Language> = it.language.map(|language| language.parse()).transpose()?;
+            let language: Option<Language> = it
+                .language
+                .map(|name| {
+                    name.to_lowercase().replace("javascript", "node").replace("typescript", "bun").parse()
+                })
+                .transpose()?;
             let mut run = Run::code(Code::new(it.code).language(language.unwrap_or(Language::Python)));
             if let Some(name) = it.sandbox {
                 // A new one gets what run_command would give it, so that the two tools can share it.
@@ -212,7 +214,7 @@ impl Tools {
     ) -> CallToolResult {
         let ready = async {
             if self.0.sandbox(&at.sandbox).await.is_err_and(|error| error.kind == ErrorKind::NotFound) {
-                self.policy().room_for(&at.sandbox)?;
+                let _reservation = self.policy().room_for(&at.sandbox)?;
                 self.0
                     .converge(&at.sandbox, &self.policy().options(Options::new())?, Mode::Amend, false)
                     .await?;

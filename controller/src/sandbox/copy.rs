@@ -12,7 +12,10 @@ use cap_std::{
     ambient_authority,
     fs::{Dir, Metadata, MetadataExt, OpenOptions, Permissions, PermissionsExt},
 };
-use napbox_watchdog::tree::{self, MAX_DEPTH};
+use napbox_watchdog::{
+    bundle::check_replaceable,
+    tree::{self, MAX_DEPTH},
+};
 use rustix::fs::{AtFlags, Gid, SeekFrom, Uid, chownat, seek};
 
 use crate::error::{Doing, Result};
@@ -109,7 +112,11 @@ impl Copier<'_> {
             return Ok(());
         }
         // A file that is replaced stays whole until its successor is.
-        let draft = to.symlink_metadata(target).is_ok().then(draft_name);
+        let draft = to
+            .symlink_metadata(target)
+            .ok()
+            .map(|existing| check_replaceable(&existing).map(|()| draft_name()))
+            .transpose()?;
         let written = draft.as_deref().unwrap_or(target);
         let mut copy = to.open_with(written, OpenOptions::new().write(true).create_new(true))?.into_std();
         let mut finish = || {
@@ -143,7 +150,9 @@ impl Copier<'_> {
     }
 
     pub fn symlink(&self, target: &Path, folder: &Dir, name: &Path) -> io::Result<()> {
-        let _ = folder.remove_file(name);
+        if let Ok(existing) = folder.symlink_metadata(name) {
+            check_replaceable(&existing).and_then(|()| folder.remove_file(name))?;
+        }
         folder.symlink_contents(target, name)?;
         self.give(folder, name)
     }
@@ -169,6 +178,13 @@ impl Copier<'_> {
         }
         self.give(parent, name)
     }
+}
+
+/// Opens a destination that the user named, if it is a device, a FIFO or a symlink: as with `cp`, a file is
+/// written through those.
+pub(crate) fn open_through(destination: &Path) -> Result<Option<File>> {
+    let is_indirect = destination.symlink_metadata().is_ok_and(|it| !it.is_file()) && !destination.is_dir();
+    is_indirect.then(|| File::create(destination).doing("write", destination)).transpose()
 }
 
 /// A name for a file that is not whole yet.

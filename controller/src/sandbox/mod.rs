@@ -17,7 +17,7 @@ pub use self::{
 };
 pub(crate) use self::{
     connection::Connection,
-    copy::{Copier, draft_name, open_folder, remove_tree},
+    copy::{Copier, draft_name, open_folder, open_through, remove_tree},
     link::{Link, VM_CONTROL, VM_LINK, Wires, unexpected},
     outcome::whole_characters,
     process::Started,

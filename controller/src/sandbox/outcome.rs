@@ -58,6 +58,10 @@ pub struct Exit {
 }
 
 impl Exit {
+    /// The status for a script to go by: the command's own, but never 0 if it passed the disk limit.
+    pub fn status(&self) -> i32 {
+        if self.exit_code == 0 && self.cut_off == Some(Cutoff::Disk) { 137 } else { self.exit_code }
+    }
     /// Whether it ran to its end and exited with 0.
     pub fn success(&self) -> bool {
         self.exit_code == 0 && self.cut_off.is_none() && !self.cancelled

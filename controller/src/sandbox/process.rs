@@ -91,7 +91,9 @@ impl Input {
 impl Drop for Input {
     fn drop(&mut self) {
         // Shutting this half down would tell the watchdog that the whole client has gone.
-        self.0.take().map(OwnedWriteHalf::forget);
+        if let Some(writer) = self.0.take() {
+            writer.forget();
+        }
     }
 }
 
@@ -289,7 +291,7 @@ fn lost() -> Error {
         ErrorKind::Lost,
         "the command was lost: its sandbox went away before it ended, and it may have run in part",
     )
-    .fix("`napbox ls` says why the sandbox stopped")
+    .fix("`napbox ls` says why a named sandbox stopped; under gVisor, running out of --memory or --pids does this")
 }
 
 /// The numbers are Linux's, whatever the host is.

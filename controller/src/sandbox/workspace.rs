@@ -14,7 +14,7 @@ use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions};
 use napbox_watchdog::{protocol::Request, tree};
 use serde::{Deserialize, Serialize};
 
-use super::{Copier, Link, copy::draft_name, open_folder};
+use super::{Copier, Link, draft_name, open_folder, open_through};
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
     spec::{WORKSPACE, WORKSPACE_ALIAS, keywords},
@@ -253,6 +253,10 @@ impl Workspace {
     /// Copies a file or tree of the host's in. As with `cp -a`, a `target` that is a folder receives it by name.
     pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
         let (source, target) = (source.as_ref(), target.as_ref());
+        if source.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) {
+            let (mut stream, mut upload) = (File::open(source).doing("read", source)?, self.upload(target)?);
+            return io::copy(&mut stream, &mut upload).doing("copy", source).and_then(|_| upload.finish());
+        }
         let real = source.canonicalize().doing("read", source)?;
         if self.path().starts_with(&real) {
             return Err(Error::invalid(format!(
@@ -263,7 +267,7 @@ impl Workspace {
         let (from, name) = (open_folder(split(&real).0)?, split(&real).1);
         self.beneath("copy to", target, |path| {
             let into_folder = names_a_folder(target) || self.0.root.is_dir(path);
-            let path = if into_folder { path.join(copied_name(source)) } else { path.to_owned() };
+            let path = if into_folder { path.join(copied_name(source)) } else { self.follow_links(path)? };
             let (parent, target) = split(&path);
             self.copier(self.0.owner, |copier| copier.copy(&from, name, &self.make_folders(parent)?, target))
         })
@@ -277,6 +281,11 @@ impl Workspace {
             let metadata = self.0.root.metadata(&real)?;
             if metadata.is_file() || metadata.is_dir() { Ok(real) } else { Err(not_regular()) }
         })?;
+        if self.0.root.is_file(&real)
+            && let Some(mut sink) = open_through(target)?
+        {
+            return io::copy(&mut self.open(&real)?, &mut sink).map(drop).doing("write", target);
+        }
         let target = if names_a_folder(target) || target.is_dir() {
             target.join(copied_name(source))
         } else {

@@ -56,8 +56,7 @@ async fn take(
     Path(tag): Path<String>,
     Body(Named { sandbox }): Body<Named>,
 ) -> Answer<Json<Checkpoint>> {
-    let _ticket = tenant.queue().await?;
-    tenant.policy().room_for_checkpoint(Some(&tag))?;
+    let _ticket = tenant.queue(Some(tenant.policy().room_for_checkpoint(Some(&tag))?)).await?;
     Ok(Json(tenant.fleet.checkpoint(tenant.own_name(&sandbox)?, &tag).await?))
 }
 
@@ -87,7 +86,7 @@ impl io::Write for Chunks {
 #[utoipa::path(get, path = "/v1/checkpoints/{tag}/archive", params(("tag" = String, Path)), responses((status = 200, description = "The archive", content_type = "application/octet-stream")))]
 async fn export(Extension(tenant): Caller, Path(tag): Path<String>) -> Answer<Response> {
     tenant.fleet.find_checkpoint(&tag)?;
-    let (ticket, (sender, response)) = (tenant.queue().await?, files::chunked());
+    let (ticket, (sender, response)) = (tenant.queue(None).await?, files::chunked());
     tokio::spawn(async move {
         let _ticket = ticket;
         if let Err(error) = tenant.fleet.export_checkpoint(&tag, Chunks(sender.clone())).await {
@@ -104,8 +103,7 @@ async fn import(
     Query(Tag { tag }): Query<Tag>,
     body: axum::body::Body,
 ) -> Answer<Json<Checkpoint>> {
-    let _ticket = tenant.queue().await?;
-    tenant.policy().room_for_checkpoint(tag.as_deref())?;
+    let _ticket = tenant.queue(Some(tenant.policy().room_for_checkpoint(tag.as_deref())?)).await?;
     let archive = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     Ok(Json(tenant.fleet.import_checkpoint(archive, tag.as_deref()).await?))
 }
@@ -117,8 +115,8 @@ async fn fork(
     Path(name): Path<String>,
     Body(Named { sandbox: new }): Body<Named>,
 ) -> Answer<Json<Converged>> {
-    let (ticket, (fleet, warnings)) = (tenant.queue().await?, Warnings::of(&tenant.fleet));
-    tenant.own_name(&name).and(tenant.own_name(&new)).and_then(|new| tenant.policy().room_for(new))?;
+    let reservation = tenant.runnable(&name).await.and(tenant.policy().room_for(tenant.own_name(&new)?))?;
+    let (ticket, (fleet, warnings)) = (tenant.queue(Some(reservation)).await?, Warnings::of(&tenant.fleet));
     let change = async move {
         let _ticket = ticket;
         fleet.fork(&name, &new).await

@@ -51,9 +51,9 @@ async fn exec(
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
 ) -> Answer<Json<Finished>> {
-    let (command, _ticket, (fleet, warnings)) =
-        (closed(request).into_command()?, tenant.admit()?, Warnings::of(&tenant.fleet));
-    let output = fleet.sandbox(tenant.own_name(&name)?).await?.exec(command).await?;
+    let (command, _ticket, (sandbox, warnings)) =
+        (closed(request).into_command()?, tenant.admit()?, tenant.runnable(&name).await?);
+    let output = sandbox.exec(command).await?;
     Ok(Json(Finished { ran: Ran { output, ..Ran::default() }, warnings: warnings.take() }))
 }
 
@@ -70,10 +70,10 @@ async fn exec_stream(
     Body(request): Body<ExecRequest>,
 ) -> Answer<Response> {
     let (encoder, command) = (Encoder::new(request.encoding, 0), request.into_command()?);
-    let (ticket, takes_input, (fleet, warnings)) =
-        (tenant.admit()?, command.launch.stdin, Warnings::of(&tenant.fleet));
-    let process = fleet.sandbox(tenant.own_name(&name)?).await?.spawn(command).await?;
-    Ok(events(tenant, Streamed::Command(process), encoder, takes_input, (ticket, warnings)))
+    let (ticket, takes_input, (sandbox, warnings)) =
+        (tenant.admit()?, command.launch.stdin, tenant.runnable(&name).await?);
+    let process = sandbox.spawn(command).await?;
+    Ok(events(tenant, Streamed::Command(process.into()), encoder, takes_input, (ticket, warnings)))
 }
 
 /// Start a command that nobody has to read.
@@ -83,7 +83,7 @@ async fn detach(
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
 ) -> Answer<Json<Detached>> {
-    Ok(Json(Detached { id: tenant.sandbox(&name).await?.detach(request.into_command()?).await? }))
+    Ok(Json(Detached { id: tenant.runnable(&name).await?.0.detach(request.into_command()?).await? }))
 }
 
 /// List the commands that run, and the latest that ended unattended.
@@ -114,7 +114,7 @@ async fn logs(
     let takes_input = process.has_terminal();
     Ok(events(
         tenant,
-        Streamed::Command(process),
+        Streamed::Command(process.into()),
         Encoder::new(reading.encoding, offset),
         takes_input,
         (ticket, Warnings::default()),
@@ -149,7 +149,8 @@ async fn kill(
 
 async fn admit(tenant: &Tenant, request: RunRequest) -> Result<(Run, Ticket)> {
     request.sandbox.as_deref().map(|name| tenant.own_name(name)).transpose()?;
-    Ok((tenant.policy().run(request.into_run()?)?, tenant.queue().await?))
+    let (run, reservation) = tenant.policy().run(request.into_run()?).await?;
+    Ok((run, tenant.queue(reservation).await?))
 }
 
 /// Run code or a command in a throwaway sandbox, or in a session.

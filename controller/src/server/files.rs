@@ -25,6 +25,7 @@ use crate::{
 };
 
 const CHUNK: u64 = 512 << 10;
+const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub fn routes() -> Api {
     Api::new().routes(routes!(read, write, remove)).routes(routes!(list, mkdir)).routes(routes!(stat))
@@ -40,10 +41,22 @@ struct At {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct As {
-    /// Permission bits, as a decimal number.
+    /// Permission bits, as a decimal number: 493 is rwxr-xr-x.
+    #[param(maximum = 511)]
+    #[serde(default, deserialize_with = "permission_bits")]
     mode: Option<u32>,
     /// Make a symlink to this target, and ignore the body.
     symlink: Option<String>,
+}
+
+/// Someone who writes 755 means octal, and would otherwise get a file that its owner cannot read.
+fn permission_bits<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let mode = u32::deserialize(deserializer)?;
+    if mode <= 0o777 {
+        Ok(Some(mode))
+    } else {
+        Err(serde::de::Error::custom("it is decimal, and at most 511; write 493 for octal 755"))
+    }
 }
 
 async fn with_files<T: Send + 'static>(
@@ -127,8 +140,13 @@ async fn write(
         let mut chunks = body.into_data_stream();
         while let Ok(chunk) = chunks.next().await.transpose() {
             let is_last = chunk.is_none();
-            if sender.send(chunk).await.is_err() || is_last {
-                break;
+            if sender.send(chunk).await.is_err() && !is_last {
+                // Many clients read no answer until they have sent all, and would only see a broken pipe.
+                let _ = tokio::time::timeout(LINGER, chunks.count()).await;
+                return;
+            }
+            if is_last {
+                return;
             }
         }
     };

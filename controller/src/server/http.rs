@@ -95,7 +95,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         match json.unwrap_or(b"{}") {
             json @ [b'{', ..] => serde_json::from_slice(json)
                 .map(Self)
-                .map_err(|error| Error::invalid(format!("bad JSON: {error}")).into()),
+                .map_err(|error| Error::invalid(format!("bad request: {error}")).into()),
             _ => Err(Error::invalid("the body is not a JSON object").into()),
         }
     }

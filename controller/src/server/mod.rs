@@ -94,6 +94,12 @@ fn router(server: Arc<Server>) -> Router {
         .route("/metrics", get(metrics::show))
         .route("/openapi.json", get(Json(document)))
         .fallback(no_route)
+        .method_not_allowed_fallback(async || {
+            http::Failure(
+                axum::http::StatusCode::METHOD_NOT_ALLOWED,
+                Error::invalid("this route has no such method").fix("see /openapi.json"),
+            )
+        })
         .layer(middleware::from_fn_with_state(server.clone(), tenants::authenticate))
         .route("/health", get(Json(json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }))))
         .layer(middleware::from_fn_with_state(server.clone(), metrics::count))

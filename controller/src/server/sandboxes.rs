@@ -66,8 +66,8 @@ async fn create(
     let origin = how.from.as_deref().map(|tag| tenant.fleet.find_checkpoint(tag)).transpose()?;
     let options =
         policy.options_over(options, origin.map_or_else(|| tenant.fleet.default_spec(), |it| it.spec))?;
-    let (ticket, (fleet, warnings)) = (tenant.queue().await?, Warnings::of(&tenant.fleet));
-    policy.room_for(tenant.own_name(&name)?)?;
+    let (ticket, (fleet, warnings)) =
+        (tenant.queue(Some(policy.room_for(tenant.own_name(&name)?)?)).await?, Warnings::of(&tenant.fleet));
     let change = async move {
         let _ticket = ticket;
         match how.from {
@@ -89,7 +89,7 @@ async fn update(
     Body(options): Body<Options>,
 ) -> Answer<Json<Converged>> {
     let options = tenant.policy().options_over(options, tenant.sandbox(&name).await?.spec())?;
-    let (ticket, (fleet, warnings)) = (tenant.queue().await?, Warnings::of(&tenant.fleet));
+    let (ticket, (fleet, warnings)) = (tenant.queue(None).await?, Warnings::of(&tenant.fleet));
     let change = async move {
         let _ticket = ticket;
         fleet.update(&name, &options, force.unwrap_or(false)).await

@@ -18,13 +18,10 @@ use crate::{
 };
 
 /// Sends each item as one `data:` line, and an error as `on_error` has it.
-pub fn respond<T: Serialize>(
+pub fn respond<T: Serialize + 'static>(
     items: impl Stream<Item = Result<T>> + Send + 'static,
     on_error: fn(crate::Error) -> T,
-) -> Response
-where
-    T: 'static,
-{
+) -> Response {
     let event = move |item: Result<T>| {
         sse::Event::default().json_data(item.unwrap_or_else(on_error)).unwrap_or_default()
     };
@@ -32,7 +29,7 @@ where
 }
 
 pub enum Streamed {
-    Command(Process),
+    Command(Box<Process>),
     Run(Box<Running>),
 }
 

@@ -23,8 +23,11 @@ use super::{
     isol8::{Live, SESSION_PREFIX},
 };
 use crate::{
-    Error, ErrorKind, Fleet, Input, Network, Result, Sandbox, Settings, api::Policy, error::Doing,
-    fleet::digest, spec::check_name,
+    Error, ErrorKind, Fleet, Input, Network, Result, Sandbox, Settings,
+    api::{Policy, Reservation, Warnings},
+    error::Doing,
+    fleet::digest,
+    spec::check_name,
 };
 
 pub type Caller = axum::Extension<Arc<Tenant>>;
@@ -44,7 +47,9 @@ pub struct Tenant {
 
 /// A request's place, until dropped.
 pub struct Ticket {
-    _permits: [Option<OwnedSemaphorePermit>; 2],
+    _admitted: OwnedSemaphorePermit,
+    _working: Option<OwnedSemaphorePermit>,
+    _reservation: Option<Reservation>,
 }
 
 impl Tenant {
@@ -62,13 +67,21 @@ impl Tenant {
             Error::new(ErrorKind::TooManyRequests, "too many requests are running or waiting")
                 .fix("try again shortly")
         };
-        Ok(Ticket { _permits: [Some(self.admitted.clone().try_acquire_owned().map_err(full)?), None] })
+        Ok(Ticket {
+            _admitted: self.admitted.clone().try_acquire_owned().map_err(full)?,
+            _working: None,
+            _reservation: None,
+        })
     }
 
     /// Waits for a turn among the `max_runs`.
-    pub async fn queue(&self) -> Result<Ticket> {
-        let Ticket { _permits: [admitted, _] } = self.admit()?;
-        Ok(Ticket { _permits: [admitted, self.working.clone().acquire_owned().await.ok()] })
+    pub async fn queue(&self, reservation: Option<Reservation>) -> Result<Ticket> {
+        let ticket = self.admit()?;
+        Ok(Ticket {
+            _working: self.working.clone().acquire_owned().await.ok(),
+            _reservation: reservation,
+            ..ticket
+        })
     }
 
     /// How many requests hold a place.
@@ -88,6 +101,13 @@ impl Tenant {
 
     pub async fn sandbox(&self, name: &str) -> Result<Sandbox> {
         self.fleet.sandbox(self.own_name(name)?).await
+    }
+
+    /// A sandbox to run commands in, and where their warnings go.
+    pub async fn runnable(&self, name: &str) -> Result<(Sandbox, Warnings)> {
+        let (fleet, warnings) = Warnings::of(&self.fleet);
+        let sandbox = fleet.sandbox(self.own_name(name)?).await?;
+        self.policy().permits(&sandbox.spec()).map(|()| (sandbox, warnings))
     }
 
     pub fn inputs(&self) -> MutexGuard<'_, HashMap<String, Arc<tokio::sync::Mutex<Option<Input>>>>> {
@@ -115,8 +135,11 @@ fn named_keys(keys: Vec<String>, file: Option<&Path>) -> Result<BTreeMap<String,
     let mut named = BTreeMap::new();
     for (name, key) in keys.iter().map(|key| (None, key.trim())).chain(from_file) {
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Error::invalid("a key is empty, or holds a space or a character that is not ASCII")
-                .fix("make one with `openssl rand -hex 24`"));
+            return Err(Error::invalid(format!(
+                "the key of {} is empty, or holds a space, a comment or a character that is not ASCII",
+                name.unwrap_or("--key")
+            ))
+            .fix("make one with `openssl rand -hex 24`"));
         }
         let name = name.map_or_else(|| format!("key-{}", digest([key])), String::from);
         check_name(&name)?;

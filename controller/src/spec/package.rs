@@ -116,7 +116,7 @@ impl FromStr for Package {
             return Ok(package);
         }
         Err(Error::invalid(format!("{text:?} is not a package"))
-            .fix("write a name with an optional version, like numpy==2.1 or npm:lodash@4; not a path, URL or option"))
+            .fix("give one name at a time, with an optional version, like numpy==2.1 or npm:lodash@4; not a path, URL or option"))
     }
 }
 

@@ -1,3 +1,4 @@
+mod checkpoints;
 mod commands;
 mod detached;
 mod files;

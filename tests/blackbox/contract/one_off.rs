@@ -67,7 +67,7 @@ fn files_go_in_and_come_out_however_the_run_ends() {
     world.fails(
         &format!("napbox run {options} --timeout 3s './tool; sleep 900'"),
         124,
-        &["absent is missing"],
+        &["no output absent"],
     );
     world.ok("diff -r data copy; cmp data/sub/blob deep/got");
 }

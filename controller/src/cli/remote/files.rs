@@ -14,7 +14,7 @@ use super::{Remote, body_of, fetch, save, send};
 use crate::{
     Entry, EntryKind, Result,
     error::Doing,
-    sandbox::{Copier, copied_name, draft_name, names_a_folder, open_folder, split},
+    sandbox::{Copier, copied_name, draft_name, names_a_folder, open_folder, open_through, split},
 };
 
 struct Files<'a>(&'a Remote, &'a str);
@@ -89,7 +89,13 @@ impl Files<'_> {
 }
 
 pub async fn copy_in(remote: &Remote, name: &str, source: &Path, target: &Path) -> Result<()> {
-    let (files, real) = (Files(remote, name), source.canonicalize().doing("read", source)?);
+    let files = Files(remote, name);
+    if source.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) {
+        return send(files.request(Method::PUT, "/files", target)?.body(body_of(source).await?))
+            .await
+            .map(drop);
+    }
+    let real = source.canonicalize().doing("read", source)?;
     let into_folder =
         names_a_folder(target) || files.stat(target).await.is_ok_and(|entry| entry.kind == EntryKind::Folder);
     files.upload(&real, &if into_folder { target.join(copied_name(source)) } else { target.into() }).await
@@ -98,6 +104,11 @@ pub async fn copy_in(remote: &Remote, name: &str, source: &Path, target: &Path) 
 pub async fn copy_out(remote: &Remote, name: &str, source: &Path, target: &Path) -> Result<()> {
     let files = Files(remote, name);
     let entry = files.stat(source).await?;
+    if entry.kind == EntryKind::File
+        && let Some(sink) = open_through(target)?
+    {
+        return save(send(files.request(Method::GET, "/files", source)?).await?, sink, target).await;
+    }
     let (parent, name) =
         if names_a_folder(target) || target.is_dir() { (target, copied_name(source)) } else { split(target) };
     fs::create_dir_all(parent).doing("make", parent)?;

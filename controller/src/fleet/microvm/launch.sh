@@ -2,7 +2,7 @@
 # Runs one guest, as the unprivileged workload of a container with a watchdog of its own.
 # Arguments: the accelerator, MiB of memory, CPUs, and the network mode.
 set -eu
-accelerator=$1 memory=$2 cpus=$3 network=$4
+accelerator=$1 memory=$2 cpus=$3 network=$4 hints=''
 
 # Whoever the guest says wrote a file, it belongs to this user on the host.
 share() {
@@ -26,7 +26,11 @@ filtered)
 esac
 case $accelerator in
 kvm) set -- "$@" -accel kvm -cpu host ;;
-*) set -- "$@" -accel tcg,tb-size=96 -cpu max ;;
+*)
+    set -- "$@" -accel tcg,tb-size=96 -cpu max
+    # On a busy host an emulated guest fails to time its own clock, and hangs. That clock is the host's.
+    hints="no_timer_check tsc=reliable tsc_early_khz=$(awk '/^cpu MHz/ { printf "%d", $4 * 1000; exit }' /proc/cpuinfo)"
+    ;;
 esac
 until [ -S /tmp/root ] && [ -S /tmp/shared ] && [ -S /tmp/relay ]; do sleep 0.01; done
 
@@ -34,7 +38,7 @@ qemu-system-x86_64 -M microvm,memory-backend=ram,rtc=on -m "$memory" -smp "$cpus
     -object "memory-backend-memfd,id=ram,size=${memory}M,share=on" -global virtio-mmio.force-legacy=false \
     -nodefaults -no-user-config -display none -no-reboot -serial stdio \
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny \
-    -kernel /opt/napbox/vm/kernel -initrd /opt/napbox/vm/initramfs -append 'console=ttyS0 quiet loglevel=1 panic=-1 reboot=t' \
+    -kernel /opt/napbox/vm/kernel -initrd /opt/napbox/vm/initramfs -append "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t $hints" \
     -chardev socket,id=root,path=/tmp/root -device vhost-user-fs-device,chardev=root,tag=root \
     -chardev socket,id=shared,path=/tmp/shared -device vhost-user-fs-device,chardev=shared,tag=shared \
     -device virtio-serial-device -chardev socket,id=relay,path=/tmp/relay -device virtserialport,chardev=relay,nr=1 \

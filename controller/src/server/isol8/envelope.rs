@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use serde::Deserialize;
 
-use super::sessions;
+use super::sessions::{self, Fixed};
 use crate::{
     Code, Command, Cpus, Error, HostRule, Language, Network, Options, Place, Result, Run, Size,
-    code::stage::CODE_TIMEOUT, sandbox::relative, server::tenants::Tenant, spec::WORKSPACE_ALIAS,
+    api::Reservation, code::stage::CODE_TIMEOUT, sandbox::relative, server::tenants::Tenant,
+    spec::WORKSPACE_ALIAS,
 };
 
 const MAX_OUTPUT: usize = 16 << 20;
@@ -121,7 +122,11 @@ impl Settings {
 }
 
 impl Envelope {
-    pub async fn into_execution(self, tenant: &Tenant, with_outputs: bool) -> Result<Execution> {
+    pub async fn into_execution(
+        self,
+        tenant: &Tenant,
+        with_outputs: bool,
+    ) -> Result<(Execution, Option<Reservation>)> {
         let (request, mut settings, session) =
             (self.request, self.options.unwrap_or_default(), self.session_id.filter(|id| !id.is_empty()));
         let runtime: Language = request.runtime.parse().map_err(|_| {
@@ -131,7 +136,20 @@ impl Envelope {
         let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
         let mut run = match (given(request.code), given(request.cmd), given(request.code_url)) {
             (Some(source), None, None) => {
-                let name = request.file_extension.map(|extension| format!("exec{extension}"));
+                // isol8 passes code inline only in the plainest case, and programs can tell.
+                let extras = [
+                    request.stdin.is_some(),
+                    request.files.is_some(),
+                    request.output_paths.is_some(),
+                    request.install_packages.is_some(),
+                ];
+                let is_plain =
+                    with_outputs && session.is_none() && runtime != Language::Deno && !extras.contains(&true);
+                let usual = [".py", ".mjs", ".ts", ".mts", ".sh"][runtime as usize];
+                let name = request
+                    .file_extension
+                    .or((!is_plain).then(|| usual.into()))
+                    .map(|extension| format!("exec{extension}"));
                 Run::code(name.into_iter().fold(Code::new(source), Code::named).language(runtime))
             }
             (None, Some(line), None) => Run::code(Code::new(line).language(Language::Bash)),
@@ -148,14 +166,26 @@ impl Envelope {
         if let Some(id) = &session {
             let name = sessions::name_of(id)?;
             // A session's first execution fixes its runtime and options.
-            match sessions::runtime_of(tenant, &name).await {
-                Some(fixed) if fixed != runtime => {
+            match sessions::fixed(tenant, &name).await {
+                Some(Fixed { runtime: fixed, .. }) if fixed != runtime => {
                     return Err(Error::invalid(format!(
                         "Cannot switch runtime from \"{fixed}\" to \"{runtime}\""
                     )));
                 }
-                Some(_) => options = Options::new(),
-                None => options.labels = sessions::labels(id, runtime),
+                Some(fixed) => {
+                    (options, settings.timeout_ms, settings.max_output_size) =
+                        (Options::new(), fixed.timeout_ms, fixed.max_output)
+                }
+                None => {
+                    options.labels = sessions::labels(
+                        id,
+                        Fixed {
+                            runtime,
+                            timeout_ms: settings.timeout_ms,
+                            max_output: settings.max_output_size,
+                        },
+                    )
+                }
             }
             settings.secrets = sessions::remember_secrets(tenant, &name, settings.secrets);
             (run.place, run.forgets_variables) = (Place::Named(name), true);
@@ -208,17 +238,20 @@ impl Envelope {
             .env("PWD", workdir.display().to_string())
             .cwd(relative(&workdir)?.display().to_string());
         run.command = request.stdin.into_iter().fold(run.command, Command::stdin);
-        let run = tenant.policy().run(run)?;
+        let (run, reservation) = tenant.policy().run(run).await?;
         let setup = given(request.setup_script).map(|script| Command {
             timeout: run.command.timeout.or(Some(CODE_TIMEOUT.into())),
             ..command.argv(["bash", "-c", "--", &script])
         });
-        Ok(Execution {
-            run,
-            setup,
-            session,
-            runtime,
-            max_output: settings.max_output_size.unwrap_or(1 << 20).min(MAX_OUTPUT),
-        })
+        Ok((
+            Execution {
+                run,
+                setup,
+                session,
+                runtime,
+                max_output: settings.max_output_size.unwrap_or(1 << 20).min(MAX_OUTPUT),
+            },
+            reservation,
+        ))
     }
 }

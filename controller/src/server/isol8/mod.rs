@@ -91,10 +91,10 @@ fn in_their_words(error: Error) -> Error {
 }
 
 async fn execute(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Json<Value>> {
-    let execution = envelope.into_execution(&tenant, true).await?;
+    let (execution, reservation) = envelope.into_execution(&tenant, true).await?;
     let (runtime, cap, wants_files) =
         (execution.runtime, execution.max_output, !execution.run.outputs.is_empty());
-    let mut steps = pin!(steps(tenant.clone(), execution, tenant.queue().await?));
+    let mut steps = pin!(steps(tenant.clone(), execution, tenant.queue(reservation).await?));
     let (mut output, mut totals, mut files) = (Output::default(), [0; 2], None);
     while let Some(step) = steps.next().await {
         match step? {
@@ -150,9 +150,9 @@ struct Line {
 }
 
 async fn execute_stream(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
-    let execution = envelope.into_execution(&tenant, false).await?;
+    let (execution, reservation) = envelope.into_execution(&tenant, false).await?;
     let (has_setup, mut encoder) = (execution.setup.is_some(), Encoder::new(None, 0));
-    let lines = steps(tenant.clone(), execution, tenant.queue().await?).flat_map(move |step| {
+    let lines = steps(tenant.clone(), execution, tenant.queue(reservation).await?).flat_map(move |step| {
         let lines = match step {
             Ok(Step::Event(phase, event)) => encoder
                 .encode(event)

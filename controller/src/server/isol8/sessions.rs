@@ -11,7 +11,7 @@ use std::{
 
 use axum::{Extension, Json};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
 
 pub const SESSION_PREFIX: &str = "isol8-";
 const ID_LABEL: &str = "isol8.session";
-const RUNTIME_LABEL: &str = "isol8.runtime";
+const FIXED_LABEL: &str = "isol8.options";
 const MAX_ID: usize = 1024;
 
 /// What is known of a session only while the server runs.
@@ -47,12 +47,20 @@ pub(super) fn name_of(id: &str) -> Result<String> {
     }
 }
 
-pub(super) fn labels(id: &str, runtime: Language) -> Vec<Pair> {
-    vec![Pair(ID_LABEL.into(), id.into()), Pair(RUNTIME_LABEL.into(), runtime.to_string())]
+/// What a session's first execution fixes, besides the sandbox's own options.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Fixed {
+    pub runtime: Language,
+    pub timeout_ms: Option<f64>,
+    pub max_output: Option<usize>,
 }
 
-pub(super) async fn runtime_of(tenant: &Tenant, name: &str) -> Option<Language> {
-    tenant.fleet.sandbox(name).await.ok()?.spec().labels.get(RUNTIME_LABEL)?.parse().ok()
+pub(super) fn labels(id: &str, fixed: Fixed) -> Vec<Pair> {
+    vec![Pair(ID_LABEL.into(), id.into()), Pair(FIXED_LABEL.into(), json!(fixed).to_string())]
+}
+
+pub(super) async fn fixed(tenant: &Tenant, name: &str) -> Option<Fixed> {
+    serde_json::from_str(tenant.fleet.sandbox(name).await.ok()?.spec().labels.get(FIXED_LABEL)?).ok()
 }
 
 /// The session's first secrets, with any that this execution adds: to ignore those would leave them unmasked.
@@ -203,7 +211,7 @@ pub async fn write_file(Extension(tenant): Caller, Body(request): Body<FileReque
 }
 
 pub async fn read_file(Extension(tenant): Caller, Query(request): Query<FileRequest>) -> Answer<Json<Value>> {
-    let ((files, path, _), _ticket) = (request.open(&tenant).await?, tenant.queue().await?);
+    let ((files, path, _), _ticket) = (request.open(&tenant).await?, tenant.queue(None).await?);
     let read = move || {
         let mut bytes = Vec::new();
         files.open(&path)?.take(MAX_BODY.as_bytes() + 1).read_to_end(&mut bytes).doing("read", &path)?;

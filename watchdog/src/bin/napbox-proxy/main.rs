@@ -66,7 +66,7 @@ fn filter() -> io::Result<()> {
 
 enum Refusal {
     Malformed(&'static str),
-    /// Holds what `--allow` would have to list.
+    /// Holds what was refused, and the way out.
     Forbidden(String),
     Unreachable(io::Error),
 }
@@ -82,9 +82,9 @@ fn serve(mut client: &UnixStream) -> io::Result<()> {
         Ok(server) => return splice(client, &server),
         Err(Refusal::Malformed(problem)) => (400, problem.to_owned()),
         Err(Refusal::Unreachable(error)) => (502, format!("cannot reach the host: {error}")),
-        Err(Refusal::Forbidden(host)) => {
-            let _ = note_refusal(&host);
-            (403, format!("blocked; to permit it, use --allow {host} and no --deny that covers it"))
+        Err(Refusal::Forbidden(reason)) => {
+            let _ = note_refusal(&reason);
+            (403, reason)
         }
     };
     // Clients show at most the status line of a failed CONNECT, so the reason goes there too.
@@ -101,7 +101,7 @@ fn open(mut client: &UnixStream) -> Result<TcpStream, Refusal> {
     client.set_read_timeout(None)?;
     let (rules, host, port) = (Rules::load(Path::new(FOLDER))?, &request.host, request.port);
     if !rules.permits(host, port) {
-        return Err(Refusal::Forbidden(host.to_string()));
+        return Err(forbidden(&rules, host, port));
     }
     let upstream = rules.upstream.as_ref().filter(|upstream| !any_matches(&upstream.bypass, host, port));
     let is_mirror = rules.mirrors.contains(&(host.clone(), port));
@@ -120,6 +120,15 @@ fn open(mut client: &UnixStream) -> Result<TcpStream, Refusal> {
     }
     server.write_all(&request.onward(upstream))?;
     Ok(server)
+}
+
+fn forbidden(rules: &Rules, host: &Host, port: u16) -> Refusal {
+    let rule = if [80, 443].contains(&port) { host.to_string() } else { format!("{host}:{port}") };
+    let way_out = match any_matches(&rules.deny, host, port) {
+        true => "drop the --deny that covers it".into(),
+        false => format!("add --allow {rule}"),
+    };
+    Refusal::Forbidden(format!("the network filter blocked {rule}; to permit it, {way_out}"))
 }
 
 fn resolve(host: &Host, port: u16) -> io::Result<Vec<SocketAddr>> {
@@ -141,9 +150,13 @@ fn vetted(
         !is_public(address.ip())
             && mirrors.any(|mirror| mirror.ip() == address.ip() && mirror.port() == address.port())
     };
-    let first = addresses.first().map(|address| Host::Address(address.ip()).to_string());
+    let first = addresses.first().copied().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
     addresses.retain(|it| is_mirror || rules.permits_address(it.ip(), it.port()) || shares_a_mirror(it));
-    if addresses.is_empty() { Err(Refusal::Forbidden(first.unwrap_or_default())) } else { Ok(addresses) }
+    if addresses.is_empty() {
+        Err(forbidden(rules, &Host::Address(first.ip()), first.port()))
+    } else {
+        Ok(addresses)
+    }
 }
 
 fn connect(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
@@ -167,10 +180,10 @@ fn splice(client: &UnixStream, server: &TcpStream) -> io::Result<()> {
     })
 }
 
-fn note_refusal(host: &str) -> io::Result<()> {
+fn note_refusal(reason: &str) -> io::Result<()> {
     let mut log = fs::File::options().create(true).append(true).open(Path::new(FOLDER).join(REFUSED))?;
     if log.metadata()?.len() > MAX_REFUSED_LOG {
         log.set_len(0)?;
     }
-    log.write_all(format!("{host}\n").as_bytes())
+    log.write_all(format!("{reason}\n").as_bytes())
 }

@@ -19,7 +19,7 @@ With a COMMAND, it passes signals on and exits with that command's status.";
 pub enum Mode {
     Print(&'static str),
     /// The entrypoint of anyone's container.
-    Alone(Settings, Vec<OsString>),
+    Alone(Box<Settings>, Vec<OsString>),
     /// PID 1 of the napbox sandbox of this generation.
     Sandbox(String),
     Relay,
@@ -53,7 +53,7 @@ pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, Stri
     }
     let expires = lifetime.map(|lifetime| wall_clock().saturating_add(lifetime));
     Ok(Mode::Alone(
-        Settings { idle, expires, grace, self_stop: true, ..Settings::default() },
+        Settings { idle, expires, grace, self_stop: true, ..Settings::default() }.into(),
         arguments.collect(),
     ))
 }

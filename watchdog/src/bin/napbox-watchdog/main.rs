@@ -36,7 +36,7 @@ fn main() {
     });
     let result = match mode {
         Mode::Print(text) => writeln!(io::stdout(), "{text}").map(|()| 0),
-        Mode::Alone(settings, command) => Supervisor::alone(settings, &command).map(Supervisor::run),
+        Mode::Alone(settings, command) => Supervisor::alone(*settings, &command).map(Supervisor::run),
         Mode::Sandbox(generation) => Supervisor::sandbox(&generation).map(Supervisor::run),
         Mode::Relay => relay::run().map(|()| 0),
     };

@@ -92,6 +92,17 @@ pub fn set_filesystem_ids(uid: u32, gid: u32) -> bool {
     }
 }
 
+/// What the reaped children have written to disk, deleted files included.
+pub fn bytes_written_by_children() -> u64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the kernel writes at most one `rusage` there, and all-zero is a valid one if it fails.
+    let usage = unsafe {
+        libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr());
+        usage.assume_init()
+    };
+    usage.ru_oublock.unsigned_abs() * 512
+}
+
 /// Makes `fd` survive exec under the number `target`. Only for a child about to execute a program.
 pub fn inherit_as(fd: impl AsFd, target: i32) -> io::Result<()> {
     // SAFETY: whatever had that number is replaced, but a keeper's child has far fewer descriptors than that.

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    env,
     ffi::OsStr,
     fs::{self, File},
     io::{self, Read, Write},
@@ -73,16 +74,28 @@ fn execute(
     started: impl FnOnce(),
 ) -> Result<Infallible, LaunchError> {
     prepare(launch, user, ends, report).map_err(at(Step::Prepare))?;
-    std::env::set_current_dir(&launch.cwd).map_err(at(Step::Chdir))?;
+    env::set_current_dir(&launch.cwd).map_err(at(Step::Chdir))?;
     let Program::Argv(argv) = &launch.program else {
         started();
         let result = transfer(&launch.program).inspect_err(|error| drop(write!(io::stderr(), "{error}")));
         sys::exit(result.map_or(1, |()| 0))
     };
     let mut argv = argv.iter().map(|argument| OsStr::from_bytes(argument));
-    let mut command = Command::new(argv.next().unwrap_or_default());
-    command.args(argv).envs(settings.env.iter().chain(&launch.env).map(|(name, value)| (name, value)));
-    Err(at(Step::Exec)(command.exec()))
+    let (name, image_path) = (argv.next().unwrap_or_default(), env::var_os("PATH").unwrap_or_default());
+    let exec = |program: &OsStr| {
+        let variables = settings.env.iter().chain(&launch.env).map(|(name, value)| (name, value));
+        Command::new(program).arg0(name).args(argv.clone()).envs(variables).exec()
+    };
+    let mut error = exec(name);
+    // A PATH of the user's own must not cost them the shell or the interpreter that runs their code.
+    if error.kind() == io::ErrorKind::NotFound
+        && !name.as_bytes().contains(&b'/')
+        && let Some(program) =
+            env::split_paths(&image_path).map(|folder| folder.join(name)).find(|it| it.is_file())
+    {
+        error = exec(program.as_os_str());
+    }
+    Err(at(Step::Exec)(error))
 }
 
 fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>) -> io::Result<()> {

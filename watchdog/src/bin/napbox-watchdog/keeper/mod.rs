@@ -25,7 +25,7 @@ use crate::{
     cgroup::OomCounter,
     channel::{Channel, reply},
     deadlines::now,
-    processes,
+    meter, processes,
     sys::{self, Signals},
 };
 
@@ -77,6 +77,8 @@ struct Keeper<'a> {
     readers: Vec<Reader>,
     oom: &'a OomCounter,
     oom_before: u64,
+    settings: &'a Settings,
+    disk_before: u64,
     alone: bool,
     detached: bool,
     status: Option<WaitStatus>,
@@ -103,6 +105,7 @@ pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32
     let Ok(signals) = &Signals::trap() else { return LEFT_NO_ENTRY };
     let Assignment { client, channel, info, alone } = assignment;
     let _ = set_child_subreaper(Some(getpid()));
+    let disk_before = settings.disk.as_ref().map_or(0, |_| meter::last_measured());
     let (oom_before, launch) = (oom.read(), await_launch(&client, &channel));
     let (began, tree) = (now(), Tree::new(settings.marks_commands));
     let child = launch.as_ref().map(|launch| launch::spawn(launch, settings, tree.mark()));
@@ -131,6 +134,8 @@ pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32
         readers: vec![Reader::owner(client)],
         oom,
         oom_before,
+        settings,
+        disk_before,
         alone,
         detached: launch.detached,
         status: None,
@@ -300,6 +305,14 @@ impl Keeper<'_> {
         }
         if self.has_children {
             let _ = self.channel.send(&Note::FirstExited, None);
+        }
+        if self
+            .settings
+            .disk
+            .as_ref()
+            .is_some_and(|limit| meter::has_overfilled(limit, self.settings.user, self.disk_before))
+        {
+            self.cause.get_or_insert(Cause::Disk);
         }
         let code = processes::exit_code(status);
         // The kernel counts kills for the whole sandbox, and does not say whose they were.
