@@ -17,6 +17,7 @@ as_user() {
         "NAPBOX_TEST_BINARY=$stage/napbox ${SSL_CERT_FILE:+SSL_CERT_FILE=$SSL_CERT_FILE} $*"
 }
 
+# shellcheck disable=SC2034 # scripts/test uses it.
 as_docker_user=$(as_user napbox-docker)
 as_podman_user=$(as_user napbox-podman XDG_RUNTIME_DIR=$podman_run DOCKER_HOST=unix://$podman_run/podman.sock)
 
@@ -30,6 +31,7 @@ start_podman() {
         chgrp napbox-podman /dev/fuse
         chmod g+rw /dev/fuse
     fi
+    # shellcheck disable=SC2016 # The user's own shell expands it.
     $as_podman_user sh -ec '
         mkdir -p ~/.config/containers && cd ~/.config/containers
         printf "[storage]\ndriver = \"overlay\"\nrunroot = \"%s\"\ngraphroot = \"%s\"\n" "$XDG_RUNTIME_DIR/containers" ~/.local/share/containers/storage >storage.conf

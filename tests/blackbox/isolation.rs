@@ -86,6 +86,7 @@ fn a_stronger_level_reuses_no_sandbox_spare_or_install_of_a_weaker_one() {
     assert_ne!(kernel(""), kernel("--isolation gvisor"));
     assert_eq!(world.ok("ls $NAPBOX_HOME/packages | wc -l"), "2");
     assert_eq!(world.outcome("create job --runtime bash --isolation gvisor"), "rebuilt");
+    assert_eq!(world.outcome("update job --memory 1g"), "rebuilt");
     assert!(world.ok("napbox exec job dmesg").contains("gVisor"));
 }
 

@@ -106,8 +106,9 @@ fn bodies_and_the_queue_have_limits_and_a_disconnect_cancels() {
                 .any(|it| it.starts_with("napbox_requests_held") && it.ends_with(count))
         })
     };
-    let is_sleeping =
-        || world.sh(&format!("docker top {}", world.containers().concat())).stdout.contains("sleep 900");
+    let is_sleeping = || {
+        world.containers().iter().any(|id| world.sh(&format!("docker top {id}")).stdout.contains("sleep 900"))
+    };
     for path in ["/v1/run", "/v1/run/stream"] {
         let running = sleeps(path);
         eventually("it runs", is_sleeping);
@@ -148,7 +149,7 @@ fn large_files_stream_in_flat_memory_and_half_an_upload_replaces_nothing() {
         .ok(&format!("head -c 300M /dev/urandom >big; api PUT {file} -f -T big; api GET {file} | cmp - big"));
     assert!(process_status(server.child.id(), "VmHWM") < 100 << 10);
     assert_eq!(world.json(&format!("truncate -s 500M huge; api PUT {file} -T huge"))["code"], "too_large");
-    world.sh(&format!("{{ echo half; sleep 2; }} | api PUT {file} -T - --max-time 1"));
+    world.sh(&format!("truncate -s 50M half; api PUT {file} -T half --limit-rate 1M --max-time 1"));
     eventually("the draft is gone", || {
         world.json("api GET '/v1/sandboxes/job/folders?path=a%20b'").as_array().unwrap().len() == 1
     });

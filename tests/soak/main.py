@@ -47,7 +47,9 @@ def inflict(rig, model, chance, faults):
     faults[fault] += bool(happened)
     for line in rig.docker("ps", "--format", '{{.Label "napbox.spec"}}').splitlines():
         overdue = time.time() - json.loads(line)["container"]["expires"]["secs"]
-        model.expect(overdue < IDLE + GRACE + SLACK, f"a container is running {overdue:.0f} s past its lifetime")
+        model.expect(
+            overdue < IDLE + GRACE + SLACK, f"a container is running {overdue:.0f} s past its lifetime"
+        )
 
 
 def check_remains(rig, model):
@@ -59,13 +61,23 @@ def check_remains(rig, model):
     for name in NAMES:
         model.verify(name, rig.home / "sandboxes" / name / "workspace")
     strays = [path for area in ["spares", "trash", "locks"] for path in rig.home.glob(f"{area}/*")]
-    strays += [it for it in rig.home.glob("sandboxes/*/*") if it.name not in {"record.json", "workspace", "home", "control", "origin"}]
+    strays += [
+        it
+        for it in rig.home.glob("sandboxes/*/*")
+        if it.name not in {"record.json", "workspace", "home", "control", "origin"}
+    ]
     tagged = {tag.resolve() for tag in rig.home.glob("tags/*")}
     strays += [folder for folder in rig.home.glob("checkpoints/*") if folder not in tagged]
     model.expect(not strays, f"stray files: {strays}")
-    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if f"{rig.root}/data/" in line or str(rig.home) in line]
+    mounts = [
+        line
+        for line in Path("/proc/mounts").read_text().splitlines()
+        if f"{rig.root}/data/" in line or str(rig.home) in line
+    ]
     model.expect(not mounts, f"mounts are left: {mounts}")
-    shims = subprocess.run(["pgrep", "-af", f"shim.*{rig.root.name}"], capture_output=True, text=True, check=False).stdout
+    shims = subprocess.run(
+        ["pgrep", "-af", f"shim.*{rig.root.name}"], capture_output=True, text=True, check=False
+    ).stdout
     model.expect(not shims, f"processes are left: {shims}")
 
 

@@ -26,7 +26,9 @@ class Rig:
         self.napbox = shutil.copy(programs / "napbox", self.root)
         self.worker = shutil.copy(programs / "examples/worker", self.root)
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "soak", self.disk], check=True)
-        tags = self.docker("images", "napbox/bash", "--format", "{{.Repository}}:{{.Tag}}", env=os.environ).split()
+        tags = self.docker(
+            "images", "napbox/bash", "--format", "{{.Repository}}:{{.Tag}}", env=os.environ
+        ).split()
         self.docker("save", "-o", self.root / "image.tar", *tags, env=os.environ)
         self.env = os.environ | {
             "DOCKER_HOST": f"unix://{self.root}/docker.sock",
@@ -41,7 +43,9 @@ class Rig:
         self.docker("load", "-i", self.root / "image.tar")
 
     def docker(self, *words, env=None):
-        done = subprocess.run(["docker", *words], env=env or self.env, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(
+            ["docker", *words], env=env or self.env, capture_output=True, text=True, timeout=PATIENCE
+        )
         return done.stdout if done.returncode == 0 else ""
 
     def start_engine(self):
@@ -62,7 +66,9 @@ class Rig:
 
     def spawn(self, *words):
         pipe = subprocess.PIPE
-        process = subprocess.Popen(words, env=self.env, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+        process = subprocess.Popen(
+            words, env=self.env, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+        )
         with self.lock:
             self.controllers = {known for known in self.controllers if known.returncode is None} | {process}
         return process
@@ -97,7 +103,9 @@ class Rig:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(PATIENCE)
             connection.sock.connect(str(self.root / "server.sock"))
-            connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), {"Authorization": "KEY"})
+            connection.request(
+                method, path, body if isinstance(body, bytes) else json.dumps(body), {"Authorization": "KEY"}
+            )
             return json.loads(connection.getresponse().read() or "{}")
         except (ConnectionError, FileNotFoundError, http.client.HTTPException):
             return UNKNOWN

@@ -30,9 +30,13 @@ class Model:
     def verify(self, name, workspace):
         seen = collections.Counter(path.name.split(".")[0] for path in (workspace / "log").iterdir())
         for token, allowed in self.tokens[name].items():
-            self.expect(seen[token] in allowed, f"{token} ran {seen[token]} times in {name}, and not {allowed}")
+            self.expect(
+                seen[token] in allowed, f"{token} ran {seen[token]} times in {name}, and not {allowed}"
+            )
         for file, text in self.files[name].items():
-            self.expect((workspace / file).is_file() and (workspace / file).read_text() == text, f"{name} lost {file}")
+            self.expect(
+                (workspace / file).is_file() and (workspace / file).read_text() == text, f"{name} lost {file}"
+            )
 
 
 class Worker:
@@ -42,30 +46,44 @@ class Worker:
 
     def step(self):
         self.serial += 1
-        weights = {self.command: 10, self.put: 3, self.create: 4, self.run: 3, self.stop: 1, self.sweep: 1, self.checkpoint: 1}
+        weights = {
+            self.command: 10,
+            self.put: 3,
+            self.create: 4,
+            self.run: 3,
+            self.stop: 1,
+            self.sweep: 1,
+            self.checkpoint: 1,
+        }
         (operation,) = self.chance.choices(list(weights), list(weights.values()))
         result = operation(self.chance.choice(NAMES), f"w{self.number}n{self.serial}")
         with self.model.lock:
             self.model.counts[operation.__name__] += 1
             if "code" in result:
                 self.model.errors[result["code"]] += 1
-        self.model.expect("code" not in result or result["code"] != "not_found" or operation == self.checkpoint, f"{result}")
+        self.model.expect(
+            "code" not in result or result["code"] != "not_found" or operation == self.checkpoint, f"{result}"
+        )
 
     def check_status(self, result, status, token):
         """Returns whether the command ran to its end."""
         if "code" in result or result["cut_off"] or result["cancelled"] or result["exit_code"] == DISK_FULL:
             return False
-        self.model.expect((result["exit_code"], result["stdout"]) == (status, token), f"{token} exited {status}: {result}")
+        self.model.expect(
+            (result["exit_code"], result["stdout"]) == (status, token), f"{token} exited {status}: {result}"
+        )
         return True
 
     def command(self, name, token):
         status, pause = self.chance.randrange(90), self.chance.choice([0, 0, 0, 0.3])
         script = f"mktemp log/{token}.XXXXXX >/dev/null || exit {DISK_FULL}; sleep {pause}; printf {token}; exit {status}"
-        result = self.chance.choice([
-            lambda: self.rig.cli("exec", name, script),
-            lambda: self.rig.http("POST", f"/v1/sandboxes/{name}/exec", {"command": script}),
-            lambda: self.library.exec(name, script),
-        ])()
+        result = self.chance.choice(
+            [
+                lambda: self.rig.cli("exec", name, script),
+                lambda: self.rig.http("POST", f"/v1/sandboxes/{name}/exec", {"command": script}),
+                lambda: self.library.exec(name, script),
+            ]
+        )()
         never_ran = "code" in result and result["code"] not in AMBIGUOUS
         allowed = {1} if self.check_status(result, status, token) else {0} if never_ran else {0, 1}
         with self.model.lock:
@@ -83,8 +101,14 @@ class Worker:
         options["shm"] = self.chance.choice(["8m", "8m", "9m"])
         verb, force = self.chance.choice(["create", "update"]), self.chance.random() < 0.3
         if self.chance.random() < 0.5:
-            return self.rig.cli(verb, name, *[f"--{key}={value}" for key, value in options.items()], *["--force"] * force)
-        return self.rig.http("PUT" if verb == "create" else "PATCH", f"/v1/sandboxes/{name}?force={str(force).lower()}", options)
+            return self.rig.cli(
+                verb, name, *[f"--{key}={value}" for key, value in options.items()], *["--force"] * force
+            )
+        return self.rig.http(
+            "PUT" if verb == "create" else "PATCH",
+            f"/v1/sandboxes/{name}?force={str(force).lower()}",
+            options,
+        )
 
     def run(self, _, token):
         status = self.chance.randrange(90)
@@ -107,6 +131,9 @@ class Worker:
         for words in [("checkpoint", "create", name, tag), ("create", tag, "--from", tag, "--replace")]:
             if "code" in (result := self.rig.cli(*words)):
                 return result
-        copied = {path.name.split(".")[0] for path in (self.rig.home / "sandboxes" / tag / "workspace/log").iterdir()}
+        copied = {
+            path.name.split(".")[0]
+            for path in (self.rig.home / "sandboxes" / tag / "workspace/log").iterdir()
+        }
         self.model.expect(before <= copied, f"a checkpoint of {name} lacks {before - copied}")
         return result

@@ -25,6 +25,9 @@ pub async fn levels(rig: &Rig) {
         Faster(3.0),
     );
 
+    let bare = once(sandbox.exec(Command::shell("for n in $(seq 100); do /bin/true; done"))).await / 100.0;
+    compare("… the floor: a shell there starting `true`", bare, api, Faster(3.0));
+
     let (fleet, toolkit) =
         (rig.fleet_with("emulate_microvm", "true"), format!("napbox/microvm:{}", env!("CARGO_PKG_VERSION")));
     let (mut ours, mut bare) = (Vec::new(), Vec::new());

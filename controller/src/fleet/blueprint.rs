@@ -113,7 +113,7 @@ impl Cell {
             extend(
                 "PATH",
                 format!(
-                    "{HOME}/.local/bin:{packages}/python/bin:{packages}/node_modules/.bin:{BAKED}/python/bin:{BAKED}/node_modules/.bin"
+                    "{KIT}/bin:{HOME}/.local/bin:{packages}/python/bin:{packages}/node_modules/.bin:{BAKED}/python/bin:{BAKED}/node_modules/.bin"
                 ),
             ),
             extend("PYTHONPATH", format!("{packages}/python:{BAKED}/python")),

@@ -18,7 +18,7 @@ use crate::{
     error::{Error, Result, blocking},
     sandbox::Link,
     spec::{
-        Options, Spec, keywords,
+        Isolation, Options, Spec, keywords,
         reuse::{self, Existing, Fit, Plan, Step},
     },
 };
@@ -220,7 +220,8 @@ impl Fleet {
     /// Applies a live change, all but telling the watchdog. Returns false if the engine cannot.
     async fn adjust(&self, record: &Record, cell: &mut Cell, plan: &Plan) -> Result<bool> {
         let (old, new) = (self.limits(&record.spec).await?, self.limits(&plan.spec).await?);
-        if old != new && cell.is_microvm() {
+        // runsc has no update, and a guest's memory is fixed at its boot.
+        if old != new && cell.spec.isolation != Isolation::Container {
             return Ok(false);
         }
         if old != new {
@@ -230,7 +231,9 @@ impl Fleet {
         let installs =
             if restock { Some(self.installs(&plan.spec, &cell.container.image).await?) } else { None };
         Record { unsettled: true, ..record.clone() }.save(&cell.folder)?;
-        if let Some(limits) = new.filter(|_| old != new || (record.unsettled && !cell.is_microvm())) {
+        if let Some(limits) =
+            new.filter(|_| old != new || (record.unsettled && cell.spec.isolation == Isolation::Container))
+        {
             let updated = self.engine().update(&cell.container.id, limits).await;
             if old != new && updated != Ok(true) {
                 return record.save(&cell.folder).and(updated);

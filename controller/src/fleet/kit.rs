@@ -15,7 +15,7 @@ use super::{
 use crate::{
     error::{Doing, Result},
     sandbox::{Copier, open_folder, remove_tree},
-    spec::{HOME, Isolation, Network},
+    spec::{HOME, Isolation, Language, Network},
 };
 
 pub(super) const KIT: &str = "/.napbox";
@@ -67,6 +67,12 @@ impl Fleet {
         HOOK_FILES
             .iter()
             .try_for_each(|(name, text)| write_public(&kit.join("hooks").join(name), text, 0o644))?;
+        let has_npm =
+            cell.spec.source.runtime().is_none_or(|runtime| runtime.languages().contains(&Language::Node));
+        if has_npm && cell.spec.mounts_node_modules() {
+            make_folder(&kit.join("bin"), 0o755)?;
+            write_public(&kit.join("bin/npm"), include_str!("hooks/npm.sh"), 0o755)?;
+        }
         if cell.spec.network != Network::None
             && let Some(bundle) = host_network::ca_bundle()
         {

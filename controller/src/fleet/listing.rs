@@ -106,10 +106,14 @@ impl Fleet {
     pub async fn list(&self) -> Result<Vec<Info>> {
         let described =
             stream::iter(self.home().names(SANDBOXES)).map(|name| self.describe(name)).buffered(AT_ONCE);
-        let (containers, described) =
-            tokio::join!(self.engine().list(vec![self.scope_filter()]), described.collect::<Vec<_>>());
+        let described: Vec<_> = described.collect().await;
+        // A watchdog that answers says all; the engine is needed for the rest, and to tell "none" from "no engine".
+        let all_answered =
+            !described.is_empty() && described.iter().flatten().all(|(_, unsure)| unsure.is_none());
+        let containers =
+            if all_answered { Vec::new() } else { self.engine().list(vec![self.scope_filter()]).await? };
         let running: HashMap<_, _> =
-            containers?.into_iter().map(|listed| (listed.id, listed.running)).collect();
+            containers.into_iter().map(|listed| (listed.id, listed.running)).collect();
         let mut all = Vec::new();
         for (mut info, unsure) in described.into_iter().flatten() {
             if let Some(cell) = unsure {

@@ -42,6 +42,7 @@ pub(crate) struct Lease {
     /// Keeps a sweep away from the folder of a sandbox that is used once.
     lock: Option<Lock>,
     _claim: Connection,
+    _hold: Option<Hold>,
 }
 
 impl Lease {
@@ -71,9 +72,19 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+/// Marks a spare as this process's, so that its other tasks need not ask it.
+struct Hold(Fleet, String);
+
+impl Hold {
+    fn take(fleet: &Fleet, name: &str) -> Option<Self> {
+        let is_free = fleet.held().insert(name.into());
+        is_free.then(|| Self(fleet.clone(), name.into()))
+    }
+}
+
+impl Drop for Hold {
     fn drop(&mut self) {
-        self.fleet.held().remove(&self.name);
+        self.0.held().remove(&self.1);
     }
 }
 
@@ -122,12 +133,10 @@ impl Fleet {
             digest([&*spec_json, &image, &engine, WATCHDOG_HASH, &format!("{:?}", self.settings().dns)]);
         let family = format!("{PREFIX}{}-{key}", Role::Spare);
         for name in self.home().names(SPARES).iter().filter(|name| !fresh && name.starts_with(&family)) {
-            if self.held().insert(name.clone()) {
-                let claimed = self.claim(name, &spec, false).await;
-                if let Ok(Some(lease)) = claimed {
-                    return Ok(lease);
-                }
-                self.held().remove(name);
+            if let Some(hold) = Hold::take(self, name)
+                && let Ok(Some(lease)) = self.claim(name, &spec, Some(hold)).await
+            {
+                return Ok(lease);
             }
         }
         Box::pin(self.lease_new(spec, &key, fresh)).await
@@ -213,8 +222,7 @@ impl Fleet {
                 Error::new(ErrorKind::NotStarted, "the sandbox stopped as soon as it started")
                     .fix("raise --idle")
             };
-            self.held().insert(name.clone());
-            let lease = self.claim(&name, &cell.spec, true).await?.ok_or_else(stopped)?;
+            let lease = self.claim(&name, &cell.spec, None).await?.ok_or_else(stopped)?;
             Ok((cell, lease))
         };
         match launched.await {
@@ -229,13 +237,22 @@ impl Fleet {
         }
     }
 
-    async fn claim(&self, name: &str, spec: &Spec, creator: bool) -> Result<Option<Lease>> {
+    /// The creator comes with no `hold`: nobody else is served before it, whoever is asking.
+    async fn claim(&self, name: &str, spec: &Spec, hold: Option<Hold>) -> Result<Option<Lease>> {
         let link = self.spare_link(name);
-        let Some((Reply::Done, claim)) = link.ask(&Request::Claim { creator }).await? else {
+        let Some((Reply::Done, claim)) = link.ask(&Request::Claim { creator: hold.is_none() }).await? else {
             return Ok(None);
         };
         let borrowed = spec.workspace.clone();
-        Ok(Some(Lease { fleet: self.clone(), name: name.into(), link, borrowed, lock: None, _claim: claim }))
+        Ok(Some(Lease {
+            fleet: self.clone(),
+            name: name.into(),
+            link,
+            borrowed,
+            lock: None,
+            _claim: claim,
+            _hold: hold.or_else(|| Hold::take(self, name)),
+        }))
     }
 
     /// The reference of the image that runs of `runtime` use.

@@ -5,6 +5,8 @@ use std::{
     io::{self, Read, Seek},
     os::unix::fs::{MetadataExt as _, PermissionsExt as _, fchown},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread::{self, ScopedJoinHandle},
 };
 
 use cap_fs_ext::{DirExt, FollowSymlinks, OpenOptionsFollowExt, OpenOptionsSyncExt};
@@ -43,11 +45,32 @@ pub(crate) struct Copier<'a> {
     /// Whether files are hard-linked, for copies that nobody can write to.
     pub link: bool,
     /// Called now and then during a long copy.
-    pub heartbeat: Option<&'a dyn Fn()>,
+    pub heartbeat: Option<&'a (dyn Fn() + Sync)>,
 }
 
 /// How much of a file is copied between heartbeats.
 const STRIDE: u64 = 64 << 20;
+
+/// The right to copy a folder on a thread of its own. Small files cost mostly system calls, which overlap well.
+struct Helper;
+
+static FREE_HELPERS: AtomicUsize = AtomicUsize::new(3);
+
+impl Helper {
+    fn hire() -> Option<Self> {
+        FREE_HELPERS.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).ok().map(|_| Self)
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        FREE_HELPERS.fetch_add(1, Relaxed);
+    }
+}
+
+fn join(helper: ScopedJoinHandle<'_, io::Result<()>>) -> io::Result<()> {
+    helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
 
 impl Copier<'_> {
     /// Copies `name` in `from` to `target` in `to`, merging folders and replacing all else.
@@ -88,13 +111,25 @@ impl Copier<'_> {
             self.give(to, target)?;
         }
         let into = to.open_dir_nofollow(target)?;
-        for entry in from.entries()? {
-            let name = PathBuf::from(entry?.file_name());
-            self.copy_at(from, &name, &into, &name, depth + 1).map_err(|error| match depth {
+        let copy_entry = |name: &Path| {
+            self.copy_at(from, name, &into, name, depth + 1).map_err(|error| match depth {
                 0 => io::Error::new(error.kind(), format!("in {}: {error}", name.display())),
                 _ => error,
-            })?;
-        }
+            })
+        };
+        thread::scope(|scope| {
+            let mut helpers = Vec::new();
+            for entry in from.entries()? {
+                let (name, is_folder) =
+                    entry.and_then(|it| Ok((PathBuf::from(it.file_name()), it.file_type()?.is_dir())))?;
+                match is_folder.then(Helper::hire).flatten() {
+                    Some(helper) => helpers.push(scope.spawn(move || (copy_entry(&name), helper).0)),
+                    None => copy_entry(&name)?,
+                }
+                helpers.extract_if(.., |helper| helper.is_finished()).try_for_each(join)?;
+            }
+            helpers.into_iter().try_for_each(join)
+        })?;
         // Last, as the mode may forbid writing.
         if is_new {
             to.set_permissions(target, Permissions::from_mode(metadata.mode() & 0o777))
