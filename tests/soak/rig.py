@@ -52,7 +52,8 @@ class Rig:
         # In a network namespace of its own, or it would delete the main engine's bridge.
         words = f"""unshare --net dockerd --data-root {self.root}/data --exec-root {self.root}/run
             --pidfile {self.root}/pid -H {self.env["DOCKER_HOST"]} --bridge none --iptables=false
-            --containerd-namespace {self.root.name.replace("_", "x")} --containerd-plugins-namespace soak-plugins"""
+            --containerd-namespace {self.root.name.replace("_", "x")}
+            --containerd-plugins-namespace soak-plugins"""
         with (self.root / "engine.log").open("a") as log:
             self.engine = subprocess.Popen(words.split(), stdout=log, stderr=log)
         deadline = time.monotonic() + PATIENCE

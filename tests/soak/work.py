@@ -76,7 +76,8 @@ class Worker:
 
     def command(self, name, token):
         status, pause = self.chance.randrange(90), self.chance.choice([0, 0, 0, 0.3])
-        script = f"mktemp log/{token}.XXXXXX >/dev/null || exit {DISK_FULL}; sleep {pause}; printf {token}; exit {status}"
+        script = f"mktemp log/{token}.XXXXXX >/dev/null || exit {DISK_FULL}"
+        script += f"; sleep {pause}; printf {token}; exit {status}"
         result = self.chance.choice(
             [
                 lambda: self.rig.cli("exec", name, script),
