@@ -40,8 +40,11 @@ keep_packages() {
     chown -Rh 0:0 /opt/napbox
 }
 
-# Root with no capability cannot write here, so its `pip install` lands in $HOME, where a rebuild keeps it.
 set_up_python() {
     ln -sf /usr/bin/python3 /usr/local/bin/python
-    chmod a-w /usr/local/lib/python3*/dist-packages
+    site=$(echo /usr/local/lib/python3*/dist-packages)
+    # Installed packages are then found whatever the user does to PYTHONPATH.
+    printf '/.napbox/packages/python\n/opt/napbox/python\n' >"$site/napbox.pth"
+    # Root with no capability cannot write here, so its `pip install` lands in $HOME, where a rebuild keeps it.
+    chmod a-w "$site"
 }

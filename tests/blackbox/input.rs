@@ -67,3 +67,14 @@ fn a_workloads_text_cannot_drive_the_terminal_through_a_table() {
         world.ok("napbox exec job -d $'sleep 900 #\\e[2J\\nx'; napbox ls; napbox ps job; napbox inspect job");
     assert!(shown.contains(r"#\u{1b}[2J\nx") && !shown.contains('\x1b'), "{shown}");
 }
+
+#[test]
+fn a_folder_of_the_users_is_not_taken_for_a_state_folder() {
+    let world = World::new();
+    world.fails(
+        "mkdir bin; touch bin/tool; NAPBOX_HOME=$PWD napbox sweep",
+        1,
+        &["no state folder", "a bin of its own"],
+    );
+    assert_eq!(world.ok("find . -type f"), "./bin/tool");
+}

@@ -3,6 +3,7 @@
 //! `contract` holds what must work on every engine, transport and isolation level, and is run on each.
 //! The other modules need Docker as root.
 
+mod bounds;
 mod checkpoints;
 mod contract;
 mod deadlines;

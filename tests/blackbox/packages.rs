@@ -8,7 +8,7 @@ fn each_runtime_gets_its_packages_and_no_network() {
     let world = World::new();
     let lodash = "import _ from 'lodash'; console.log(_.VERSION)";
     let cases = [
-        (r#"-e "import numpy as np; print(np.array([1,2,3]))" --install numpy"#.to_owned(), "[1 2 3]"),
+        (r#"-e "import numpy as np; print(np.array([1,2,3]))" --install numpy --env PYTHONPATH=src"#.to_owned(), "[1 2 3]"),
         (r#"-e "const _ = require('lodash'); console.log(_.chunk([1,2,3,4], 2))" --runtime node --install lodash"#.into(), "[ [ 1, 2 ], [ 3, 4 ] ]"),
         (format!("-e \"{lodash}\" --runtime node --install lodash@4.17.20"), "4.17.20"),
         (format!("-e \"{lodash}\" --runtime bun --install lodash@4.17.20"), "4.17.20"),

@@ -20,6 +20,8 @@ use crate::{
 };
 
 const WINDOW: usize = 2 * CHUNK;
+/// Channels pause while the trunk is behind, so only a broken peer gets it this far.
+const MAX_BACKLOG: usize = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Packet {
@@ -114,6 +116,9 @@ pub fn run(mut source: impl Read + AsFd, sink: impl AsFd, end: &End<'_>) -> io::
 
 impl<W: AsFd> Mux<W> {
     fn send(&mut self, id: u64, packet: &Packet) -> io::Result<()> {
+        if self.outbox.len() > MAX_BACKLOG {
+            return Err(io::Error::other("the other end sends and does not read"));
+        }
         self.outbox.send(&self.sink, &[], &frame::message(&(id, packet)))
     }
 

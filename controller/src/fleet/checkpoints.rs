@@ -28,7 +28,7 @@ use crate::{
 };
 
 pub(super) const CHECKPOINTS: &str = "checkpoints";
-const TAGS: &str = "tags";
+pub(super) const TAGS: &str = "tags";
 pub(super) const MANIFEST: &str = "manifest.json";
 pub(super) const FORMAT: u32 = 1;
 /// The folders that a checkpoint holds beside its image.

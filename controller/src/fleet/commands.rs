@@ -1,6 +1,6 @@
 //! Commands that outlive their caller. None of these calls starts a stopped sandbox.
 
-use std::{collections::HashSet, time::UNIX_EPOCH};
+use std::collections::HashSet;
 
 use napbox_watchdog::{
     journal::{self, Entry},
@@ -8,7 +8,7 @@ use napbox_watchdog::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Sandbox;
+use super::{Sandbox, listing::timestamp};
 use crate::{
     error::{Error, ErrorKind, Result},
     sandbox::{CommandId, Exit, Process, unexpected},
@@ -54,7 +54,7 @@ impl Sandbox {
         let recorded = journal::ids(&link.control);
         let live = link.status_after(&Request::Status).await?.unwrap_or_default().commands;
         let summary = |info: CommandInfo, state, exit| {
-            let started_at = humantime::format_rfc3339_millis(UNIX_EPOCH + info.started).to_string();
+            let started_at = timestamp(info.started);
             CommandSummary { id: CommandId(info.id), command: info.label, started_at, state, exit }
         };
         let live_ids: HashSet<_> = live.iter().map(|(info, _)| info.id).collect();

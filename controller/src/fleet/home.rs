@@ -10,7 +10,12 @@ use std::{
 
 use serde::Serialize;
 
-use super::{digest, random_id};
+use super::{
+    checkpoints::{CHECKPOINTS, TAGS},
+    digest,
+    kit::BINARIES,
+    random_id,
+};
 use crate::{
     error::{Doing, Error, Result, blocking},
     sandbox::remove_tree,
@@ -22,6 +27,9 @@ pub(crate) const SPARES: &str = "spares";
 pub(crate) const PACKAGES: &str = "packages";
 pub(crate) const LOCKS: &str = "locks";
 pub(crate) const TRASH: &str = "trash";
+
+const AREAS: [&str; 8] = [SANDBOXES, SPARES, PACKAGES, LOCKS, TRASH, BINARIES, CHECKPOINTS, TAGS];
+const MARKER: &str = "napbox-state";
 
 pub(crate) struct Home {
     root: PathBuf,
@@ -45,6 +53,18 @@ impl Home {
                 root.display()
             ))));
         };
+        // A sweep deletes what it does not know in these, so they must never be somebody's own.
+        if !root.join(MARKER).exists() {
+            if let Some(taken) =
+                AREAS.iter().find(|area| root.join(area).exists()).filter(|_| !root.join(MARKER).exists())
+            {
+                return Err(Error::invalid(format!(
+                    "{text} is no state folder, and has a {taken} of its own"
+                ))
+                .fix("set NAPBOX_HOME to a new folder"));
+            }
+            File::create(root.join(MARKER)).doing("write to", &root).map_err(way_out)?;
+        }
         // Whoever can enter it can drive every sandbox.
         if metadata.mode() & 0o077 != 0 {
             fs::set_permissions(&root, fs::Permissions::from_mode(0o700)).doing("make private", &root)?;

@@ -95,7 +95,7 @@ pub(super) fn what_runs(status: &Status) -> Vec<String> {
         .collect()
 }
 
-fn timestamp(since_epoch: Duration) -> String {
+pub(super) fn timestamp(since_epoch: Duration) -> String {
     // humantime cannot print past the year 9999, and a broken watchdog could name any time.
     let latest = Duration::from_secs(200_000_000_000);
     humantime::format_rfc3339_millis(UNIX_EPOCH + since_epoch.min(latest)).to_string()

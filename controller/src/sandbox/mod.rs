@@ -5,6 +5,7 @@ mod connection;
 mod copy;
 mod link;
 mod outcome;
+mod paths;
 mod process;
 mod relay;
 mod workspace;
@@ -20,6 +21,6 @@ pub(crate) use self::{
     copy::{Copier, draft_name, open_folder, open_through, remove_tree},
     link::{Link, VM_CONTROL, VM_LINK, Wires, unexpected},
     outcome::whole_characters,
+    paths::{copied_name, names_a_folder, relative, split},
     process::Started,
-    workspace::{copied_name, names_a_folder, relative, split},
 };

@@ -222,7 +222,9 @@ impl Process {
             }
         };
         match &event {
-            Some(Event::Stdout(bytes) | Event::Stderr(bytes)) => self.offset += bytes.len() as u64,
+            Some(Event::Stdout(bytes) | Event::Stderr(bytes)) => {
+                self.offset = self.offset.saturating_add(bytes.len() as u64)
+            }
             Some(Event::Gap(missed)) => self.offset = self.offset.saturating_add(*missed),
             Some(Event::Exit(_)) => {
                 self.cancel_on_drop = false;

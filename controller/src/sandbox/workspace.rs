@@ -14,10 +14,13 @@ use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions};
 use napbox_watchdog::{protocol::Request, tree};
 use serde::{Deserialize, Serialize};
 
-use super::{Copier, Link, draft_name, open_folder, open_through};
+use super::{
+    Copier, Link, draft_name, open_folder, open_through,
+    paths::{below_workspace, copied_name, is_escape, names_a_folder, outside, relative, split},
+};
 use crate::{
-    error::{Doing, Error, ErrorKind, Result},
-    spec::{WORKSPACE, WORKSPACE_ALIAS, keywords},
+    error::{Doing, Error, Result},
+    spec::keywords,
 };
 
 /// File calls closer together than this restart the idle clock only once.
@@ -96,35 +99,6 @@ impl Entry {
                 .saturating_add(metadata.mtime_nsec() / 1_000_000),
         }
     }
-}
-
-fn outside(path: &Path) -> Error {
-    Error::new(ErrorKind::OutsideWorkspace, format!("{} leads outside the workspace", path.display()))
-        .fix("give a path below /workspace, with no '..' and no symlink that leaves it")
-}
-
-fn below_workspace(absolute: &Path) -> Option<&Path> {
-    absolute.strip_prefix(WORKSPACE).or_else(|_| absolute.strip_prefix(WORKSPACE_ALIAS)).ok()
-}
-
-/// A user's path, relative to the workspace. The workspace itself is `.`.
-pub(crate) fn relative(path: &Path) -> Result<PathBuf> {
-    let below = below_workspace(path).unwrap_or(path);
-    let parts = below.components().filter(|part| *part != Component::CurDir);
-    if !parts.clone().all(|part| matches!(part, Component::Normal(_))) {
-        return Err(outside(path));
-    }
-    Ok(Some(parts.collect::<PathBuf>()).filter(|it| *it != Path::new("")).unwrap_or(".".into()))
-}
-
-/// cap-std reports an escape as a refusal with no error number.
-fn is_escape(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none()
-}
-
-pub(crate) fn split(path: &Path) -> (&Path, &Path) {
-    let parent = path.parent().filter(|parent| *parent != Path::new(""));
-    (parent.unwrap_or(Path::new(".")), path.file_name().map_or(Path::new("."), Path::new))
 }
 
 impl Workspace {
@@ -420,15 +394,6 @@ impl Workspace {
 
 fn not_regular() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "it is a FIFO, socket or device, not a file")
-}
-
-pub(crate) fn names_a_folder(path: &Path) -> bool {
-    path.as_os_str().as_encoded_bytes().ends_with(b"/")
-}
-
-/// The name that a copy takes inside a folder. `dir/.` means its contents, as to `cp`.
-pub(crate) fn copied_name(source: &Path) -> &Path {
-    if source.as_os_str().as_encoded_bytes().ends_with(b"/.") { Path::new(".") } else { split(source).1 }
 }
 
 /// A file on its way into a workspace. Dropped unfinished, it leaves nothing.
