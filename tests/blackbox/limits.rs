@@ -20,9 +20,12 @@ fn running_out_of_memory_is_named_and_survived() {
 fn a_watchdog_killed_for_memory_says_so() {
     let world = World::with_job("--memory 32m");
     let pid = world.ok(&format!("docker inspect -f '{{{{.State.Pid}}}}' {}", world.container("job")));
-    // With the watchdog the kernel's first choice, as it is once only tmpfs holds the memory.
-    world.ok(&format!("echo 1000 >/proc/{pid}/oom_score_adj"));
-    world.fails("napbox exec job 'for p in $PPID self; do echo 0 >/proc/$p/oom_score_adj; done; while :; do head -c 1M /dev/zero; done >/dev/shm/fill'", 125, &["lost"]);
+    let fill = "echo 0 >/proc/$$/oom_score_adj; echo up; until [ -e go ]; do sleep 0.1; done; cat /dev/zero >/dev/shm/fill";
+    let mut filler = world.spawn(&format!("exec napbox exec job '{fill}'"));
+    assert_eq!(filler.line(), "up");
+    // This makes the watchdog the kernel's first choice, as it is once only tmpfs holds the memory.
+    world.ok(&format!("echo 1000 >/proc/{pid}/oom_score_adj; touch go; napbox cp go job:"));
+    assert_eq!(filler.code(), Some(125));
     assert_eq!(world.stop_reason("job"), "oom");
 }
 
