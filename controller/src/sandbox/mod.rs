@@ -10,6 +10,8 @@ mod process;
 mod relay;
 mod workspace;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::outcome::whole_characters;
 pub use self::{
     command::{Command, CommandId},
     outcome::{Cutoff, Event, Exit, Output},
@@ -20,7 +22,6 @@ pub(crate) use self::{
     connection::Connection,
     copy::{Copier, draft_name, open_folder, open_through, remove_tree},
     link::{Link, VM_CONTROL, VM_LINK, Wires, unexpected},
-    outcome::whole_characters,
     paths::{copied_name, names_a_folder, relative, split},
     process::Started,
 };
