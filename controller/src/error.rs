@@ -123,3 +123,13 @@ pub(crate) async fn blocking<T: Send + 'static>(
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
 }
+
+/// The same for work that waits on a client, and so could otherwise use up the threads that all others share.
+pub(crate) async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    let thread = std::thread::Builder::new().spawn(move || drop(sender.send(work())));
+    thread.map_err(|error| Error::io("start a thread", &error))?;
+    receiver.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
+}

@@ -27,6 +27,7 @@
 
 #[cfg(feature = "cli")]
 mod api;
+mod budget;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -44,10 +45,8 @@ mod server;
 mod settings;
 mod spec;
 
-pub use napbox_watchdog::{
-    protocol::{StopReason, TerminalSize},
-    rules::HostRule,
-};
+pub use napbox_proxy::rules::HostRule;
+pub use napbox_watchdog::protocol::{StopReason, TerminalSize};
 pub use tokio_util::sync::CancellationToken;
 
 pub use crate::{
@@ -64,8 +63,8 @@ pub use crate::{
     },
     settings::{Setting, Settings, Transport},
     spec::{
-        Cpus, Isolation, Language, Manager, Mount, Network, Options, Package, Pair, Runtime, Size, Source,
-        Span, Spec, Timeout, User,
+        Cpus, Isolation, Language, List, Manager, Mount, Network, Options, Package, Pair, Runtime, Size,
+        Source, Span, Spec, Timeout, User,
     },
 };
 

@@ -30,6 +30,9 @@ pub struct Setting {
     pub source: String,
 }
 
+/// The default of `min_free_disk`. It does not apply to a filesystem that is no larger.
+pub(crate) const USUAL_FREE_DISK: Size = Size::gib(1);
+
 /// Declares each setting once: its field, its key, its default and how it is read and shown.
 macro_rules! settings {
     ($($(#[$doc:meta])* $key:ident: $type:ty = $default:expr,)*) => {
@@ -84,10 +87,10 @@ settings! {
     no_limits: bool = false,
     /// How many warm sandboxes are kept for one-off runs.
     max_spares: usize = 16,
-    /// How many named sandboxes may have a container.
+    /// How many named sandboxes may have a container, those of a server's keys included.
     max_sandboxes: Option<usize> = None,
-    /// No container is made with less free space under the state folder.
-    min_free_disk: Option<Size> = None,
+    /// The free space that sandboxes leave under the state folder.
+    min_free_disk: Option<Size> = Some(USUAL_FREE_DISK),
     /// How long a sweep keeps a retired workspace. Off keeps it for ever.
     workspace_retention: Timeout = Timeout::Off,
     /// The isolation level of sandboxes that name none.

@@ -35,6 +35,11 @@ pub enum Item {
 }
 
 impl Bundle {
+    /// What it has taken of its limit.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     /// Adds one item, or fails with [`io::ErrorKind::FileTooLarge`] if the bundle would pass `limit` bytes.
     pub fn push(&mut self, path: PathBuf, item: Item, limit: u64) -> io::Result<()> {
         self.size += ITEM_COST + if let Item::File(_, bytes) = &item { bytes.len() as u64 } else { 0 };

@@ -3,11 +3,12 @@
 use std::{
     fs,
     io::{self, Read, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
+use rustix::fs::{Mode, OFlags, openat};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{frame, protocol::StopReason};
@@ -52,6 +53,43 @@ pub struct Settings {
     pub marks_commands: bool,
     /// A program to run as the workload and to exit with, such as a VMM. No other command is then accepted.
     pub main: Vec<String>,
+    /// The rest of [`Self::disk`].
+    #[serde(deserialize_with = "frame::added")]
+    pub disk_context: DiskContext,
+    /// Mounts to check before any command runs.
+    #[serde(deserialize_with = "frame::added")]
+    pub pinned: Vec<PinnedMount>,
+}
+
+/// A mount that must show this very file or folder, and not one that was swapped in for it on the host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PinnedMount {
+    /// Its path in the container.
+    pub target: PathBuf,
+    /// The inode that was checked.
+    pub inode: u64,
+}
+
+/// What else the disk meter needs to know.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct DiskContext {
+    /// Bytes that the workload is to leave free on each filesystem that is larger than that.
+    pub keep_free: u64,
+    /// When the container was made, since the Unix epoch. What is older in its root filesystem is the image's.
+    pub created: Duration,
+    /// Mounts that do not count.
+    pub exempt: Vec<PathBuf>,
+}
+
+/// The limits that the watchdog finds in its own cgroup. Each is `None` where none is in force.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupLimits {
+    /// Bytes of memory.
+    pub memory: Option<u64>,
+    /// Thousandths of a CPU.
+    pub millicpus: Option<u64>,
+    /// Processes and threads.
+    pub pids: Option<u64>,
 }
 
 /// The workload's identity inside the container.
@@ -94,6 +132,9 @@ pub struct DiskUse {
     pub used: u64,
     /// The size of the borrowed folder when it was first seen.
     pub baseline: Option<u64>,
+    /// The part of `used` that no folder of the host's shows.
+    #[serde(deserialize_with = "frame::added")]
+    pub unshared: u64,
 }
 
 /// Where a sandbox is in its life, as its watchdog last wrote.
@@ -133,32 +174,69 @@ impl ControlFile for DiskUse {
     const NAME: &str = "disk";
 }
 
+impl ControlFile for CgroupLimits {
+    const NAME: &str = "limits";
+}
+
 /// The watchdog's socket, in the control folder and, for the relay, in the gate.
 pub const SOCKET: &str = "socket";
 /// The subfolder that is shared with a filtered network's proxy.
 pub const PROXY: &str = "proxy";
 /// In [`PROXY`]: the proxy exits when the one connection to this socket closes.
 pub const LIFELINE: &str = "lifeline";
-/// In [`PROXY`]: what was refused and why, a line each.
-pub const REFUSED: &str = "refused";
 
-/// Reads a file of a control folder. A guest's kernel can write there, so it may be a symlink, a FIFO or huge.
+/// Opens a file of a control folder. A guest's kernel can write there, so the file may be a symlink or a FIFO,
+/// and its folder a symlink.
+pub fn open(path: &Path) -> io::Result<fs::File> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let folder =
+        fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY).open(parent)?;
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(openat(folder, name, flags, Mode::empty())?.into())
+}
+
+/// Reads a file of a control folder, however huge it has been made.
 pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    let file = fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
     let mut bytes = Vec::new();
-    file.take(frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes)?;
+    open(path)?.take(frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes)?;
     frame::decode(&bytes)
 }
 
 /// Replaces a file in one step, readable by its owner and the folder's group. Each file has one writer at a time.
+///
+/// On a full disk it is written over the blocks that it has, or had before [`set_aside`], if it fits them.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = path.with_extension("new");
     let _ = fs::remove_file(&draft);
-    let mut file = fs::File::create_new(&draft)?;
+    let Err(error) = write_new(&draft, bytes).and_then(|()| fs::rename(&draft, path)) else { return Ok(()) };
+    let _ = fs::remove_file(&draft);
+    let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    let old = if path.exists() { path.to_owned() } else { path.with_extension("old") };
+    if is_full && overwrite(&old, bytes).is_ok() { fs::rename(old, path) } else { Err(error) }
+}
+
+/// Makes a file count as missing, and keeps its blocks for its successor.
+pub fn set_aside(path: &Path) {
+    let _ = fs::rename(path, path.with_extension("old"));
+}
+
+fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = fs::File::create_new(path)?;
     // In a guest the file is not the writer's own, and the watchdog's umask has already done this.
     let _ = file.set_permissions(fs::Permissions::from_mode(0o640));
+    file.write_all(bytes)
+}
+
+fn overwrite(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file =
+        fs::File::options().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+    if bytes.len() as u64 > file.metadata()?.blocks() * 512 {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
     file.write_all(bytes)?;
-    fs::rename(draft, path)
+    file.set_len(bytes.len() as u64)
 }
 
 /// The wall clock, since the Unix epoch.

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
 /// Bytes before a frame's payload.
 pub const HEADER_LEN: usize = 5;
@@ -47,6 +47,12 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 /// The reverse of [`encode`].
 pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> io::Result<T> {
     postcard::from_bytes(payload).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Reads a field that was added at the very end of a message or a file. Earlier writers stop short of it, and
+/// earlier readers never get that far.
+pub fn added<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {
+    Ok(T::deserialize(source).unwrap_or_default())
 }
 
 /// A whole frame that holds `value`.

@@ -48,6 +48,9 @@ pub struct Entry {
     pub offset: u64,
     /// Its last output.
     pub output: Vec<(Stream, ByteBuf)>,
+    /// Whether a process that it left behind could still write to its output when it ended.
+    #[serde(deserialize_with = "frame::added")]
+    pub output_open: bool,
 }
 
 fn path(control: &Path, id: CommandId) -> PathBuf {
@@ -63,6 +66,18 @@ impl Entry {
     /// Writes it.
     pub fn save(&self, control: &Path) -> io::Result<()> {
         replace(&path(control, self.info.id), &frame::encode(self))
+    }
+
+    /// Drops all but the last `bytes` of the output.
+    pub fn shorten(&mut self, bytes: usize) {
+        let mut room = bytes;
+        for (_, bytes) in self.output.iter_mut().rev() {
+            let dropped = bytes.len().saturating_sub(room);
+            bytes.drain(..dropped);
+            self.offset += dropped as u64;
+            room = if dropped > 0 { 0 } else { room.saturating_sub(bytes.len() + 2) };
+        }
+        self.output.retain(|(_, bytes)| !bytes.is_empty());
     }
 }
 

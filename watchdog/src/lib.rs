@@ -11,8 +11,8 @@ pub mod mux;
 pub mod outbox;
 pub mod poller;
 pub mod protocol;
-pub mod rules;
 pub mod tree;
+pub mod usage;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,6 +1,7 @@
 //! The messages. A connection opens with `(VERSION, Request)`; what follows depends on the request.
 //!
-//! postcard encodes variants and fields by position, so any change here needs a new [`VERSION`].
+//! postcard encodes variants and fields by position, so any change here needs a new [`VERSION`], but for a field
+//! that is [`crate::frame::added`] at the very end.
 //! [`Request::Status`], [`Request::Stop`] and their replies never change and are served across versions:
 //! they are all that a controller needs to retire a watchdog that it cannot drive.
 
@@ -91,7 +92,13 @@ pub enum Reply {
     /// Output was dropped; the next byte has this offset.
     Gap(u64),
     /// The command has ended, and all its output has been sent.
-    Exited(Exit),
+    Exited {
+        /// How.
+        exit: Exit,
+        /// Whether a process that it left behind can still write to its output.
+        #[serde(deserialize_with = "crate::frame::added")]
+        output_open: bool,
+    },
     /// No live command has that id.
     UnknownCommand,
     /// Another client holds the spare.
@@ -146,16 +153,25 @@ pub struct Launch {
 /// A descriptor whose contents come back as [`Exit::report`]. It is high, so that scripts do not reuse it.
 pub const REPORT_FD: i32 = 199;
 
+/// How much of a report comes back.
+pub const MAX_REPORT: usize = 1 << 20;
+
 /// A program of the image's, or file work that the watchdog does itself with the workload's uid.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Program {
     /// Places the [`crate::bundle::Bundle`] on standard input in the working folder.
-    #[default]
     Unpack,
     /// Writes a bundle of these paths, of at most this many bytes, to standard output.
     Pack(Vec<String>, u64),
     /// A program and its arguments.
     Argv(Vec<Vec<u8>>),
+}
+
+/// An empty command line, which nothing runs.
+impl Default for Program {
+    fn default() -> Self {
+        Self::Argv(Vec::new())
+    }
 }
 
 /// A terminal's size in characters.

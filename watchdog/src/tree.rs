@@ -1,6 +1,6 @@
-//! Removing and measuring folders that a workload made, and may still be changing. No symlink is followed.
+//! Removing folders that a workload made, and may still be changing. No symlink is followed.
 
-use std::{collections::HashSet, ffi::OsString, io, path::Path};
+use std::{ffi::OsString, io, path::Path};
 
 use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, MetadataExt, Permissions, PermissionsExt};
@@ -57,28 +57,6 @@ fn force_open(parent: &Dir, name: &Path) -> io::Result<Dir> {
         parent.set_permissions(name, Permissions::from_mode(0o700))?;
     }
     parent.open_dir_nofollow(name)
-}
-
-/// The bytes of disk that `top` takes, as far as it can be read. A file with several links counts once, and
-/// other filesystems do not count.
-pub fn measure(top: &Dir) -> u64 {
-    top.dir_metadata().map_or(0, |metadata| measure_below(top, metadata.dev(), 0, &mut HashSet::new()))
-}
-
-fn measure_below(folder: &Dir, device: u64, depth: usize, linked: &mut HashSet<u64>) -> u64 {
-    let mut bytes = 0;
-    for entry in folder.entries().into_iter().flatten().flatten() {
-        let Ok(metadata) = entry.metadata() else { continue };
-        if !metadata.is_dir() {
-            let first_sight = metadata.nlink() == 1 || linked.insert(metadata.ino());
-            bytes += if first_sight { metadata.blocks() * 512 } else { 0 };
-        } else if metadata.dev() == device && depth < MAX_DEPTH {
-            let below = folder.open_dir_nofollow(entry.file_name());
-            bytes +=
-                metadata.blocks() * 512 + below.map_or(0, |it| measure_below(&it, device, depth + 1, linked));
-        }
-    }
-    bytes
 }
 
 #[cfg(test)]

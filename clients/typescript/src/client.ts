@@ -34,7 +34,7 @@ export class Napbox implements AsyncDisposable {
     const created = await this.#transport.call<Converged>({
       method: "PUT",
       path: ["sandboxes", name ?? `temp-${randomBytes(6).toString("hex")}`],
-      query: { from, force, replace },
+      query: { from, force, replace, temporary: name === undefined },
       json: toWire(options),
       signal,
     });

@@ -18,13 +18,15 @@ export class Command {
     private readonly transport: Transport,
     sandbox: string,
     readonly id: string,
+    /** What came up as it was started. */
+    readonly warnings: readonly string[] = [],
   ) {
     this.#path = ["sandboxes", sandbox, "commands", id];
   }
 
   logs({ offset, follow, signal }: LogOptions = {}): Stream {
     const query = { offset, follow, encoding: "base64" };
-    return new Stream(this.transport, { method: "GET", path: [...this.#path, "logs"], query, signal });
+    return new Stream(this.transport, { method: "GET", path: [...this.#path, "logs"], query, signal }, follow ?? false);
   }
 
   wait({ signal }: Abortable = {}): Promise<Exit> {

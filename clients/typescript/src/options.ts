@@ -43,6 +43,7 @@ export interface SandboxOptions {
   mounts?: readonly string[];
   env?: Record<string, string>;
   unsetEnv?: readonly string[];
+  clear?: readonly ("mount" | "allow" | "deny" | "install" | "env" | "label")[];
   labels?: Record<string, string>;
   install?: readonly string[];
   isolation?: Isolation;

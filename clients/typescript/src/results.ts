@@ -11,6 +11,8 @@ export interface Exit {
   oomKilled: boolean;
   cutOff: "lifetime" | "stop" | "disk" | null;
   durationMs: number;
+  /** Whether a process that it left running can still write to its output. */
+  outputOpen: boolean;
 }
 
 /** A run's `outputs`, and why any is missing. */
@@ -110,6 +112,8 @@ export interface Checkpoint {
   sandbox: string;
   createdAt: string;
   spec: Spec;
+  /** Why it cannot be used, if so. */
+  problem?: string;
 }
 
 /** What one isolation level offers on the server's host. */

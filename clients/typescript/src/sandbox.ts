@@ -33,7 +33,8 @@ export class Sandbox implements AsyncDisposable {
   /** Starts a command that nobody has to read. */
   async detach(command: CommandLine, options: ExecOptions = {}): Promise<Command> {
     const call = this.#at("POST", ["commands"], options, execBody(command, options));
-    return this.command((await this.transport.call<{ id: string }>(call)).id);
+    const { id, warnings } = await this.transport.call<{ id: string; warnings?: string[] }>(call);
+    return new Command(this.transport, this.name, id, warnings);
   }
 
   command(id: string): Command {
@@ -65,8 +66,9 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** Restarts the idle clock. */
-  touch(options?: Abortable): Promise<void> {
-    return this.transport.call(this.#at("POST", ["touch"], options));
+  async touch(options?: Abortable): Promise<string[]> {
+    const call = this.#at("POST", ["touch"], options);
+    return (await this.transport.call<{ warnings: string[] } | undefined>(call))?.warnings ?? [];
   }
 
   stop(options?: Abortable): Promise<void> {

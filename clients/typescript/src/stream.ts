@@ -14,6 +14,8 @@ export class Stream implements AsyncIterable<StreamEvent>, AsyncDisposable {
     private readonly transport: Transport,
     // Kept because `AbortSignal.any` holds its sources weakly, and a collected timeout never fires.
     private readonly call: Call,
+    /** Whether a stream that ends with no exit was cut short. */
+    private awaitsExit = true,
   ) {
     this.#signal = AbortSignal.any([this.#closing.signal, ...(call.signal ? [call.signal] : [])]);
     this.#events = decodeEvents(transport.chunks({ ...call, signal: this.#signal }));
@@ -46,7 +48,11 @@ export class Stream implements AsyncIterable<StreamEvent>, AsyncDisposable {
   async *[Symbol.asyncIterator](): AsyncGenerator<StreamEvent, void> {
     try {
       await this.#begin();
-      for await (const event of this.#events) if (event.type !== "start") yield event;
+      for await (const event of this.#events) {
+        if (event.type === "exit") this.awaitsExit = false;
+        if (event.type !== "start") yield event;
+      }
+      if (this.awaitsExit) throw new NapboxError("connection_failed", "the stream ended before the command did");
     } catch (error) {
       if (!this.#closing.signal.aborted) throw error;
     }

@@ -3,11 +3,11 @@
 use std::{
     collections::BTreeSet,
     fmt::Display,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use napbox_watchdog::rules::is_public;
+use napbox_proxy::rules::is_public;
 
 use crate::{
     Error, ErrorKind, Fleet, Network, Options, Place, Result, Run, Settings, Spec, Timeout, User,
@@ -35,6 +35,16 @@ impl Policy<'_> {
     /// The options for a new sandbox, with any default that is above the policy lowered to it.
     pub fn options(self, options: Options) -> Result<Options> {
         self.options_over(options, self.fleet.default_spec())
+    }
+
+    /// The same for `create`, which leaves the settings of a sandbox that exists as they are.
+    pub async fn options_for(self, name: &str, options: Options) -> Result<Options> {
+        match self.fleet.sandbox(name).await {
+            Ok(sandbox) => {
+                self.options_over(options, self.fleet.default_spec().with_settings_of(&sandbox.spec()))
+            }
+            Err(_) => self.options(options),
+        }
     }
 
     pub fn options_over(self, mut options: Options, base: Spec) -> Result<Options> {
@@ -103,7 +113,7 @@ impl Policy<'_> {
         ];
         let paths = options.workspace.iter().chain(options.mounts.iter().map(|mount| &mount.source));
         let barred = paths
-            .filter(|path| !allows_path(it, path))
+            .filter(|path| !path.canonicalize().is_ok_and(|real| self.fleet.is_in_policy(&real)))
             .map(|path| (format!("the host path {}", path.display()), "policy_paths"));
         refusals
             .into_iter()
@@ -121,7 +131,7 @@ impl Policy<'_> {
     /// With no tag, the archive's own will be used.
     pub fn room_for_checkpoint(self, tag: Option<&str>) -> Result<Reservation> {
         let name = tag.map_or_else(|| fastrand::u64(..).to_string(), String::from);
-        self.reserve("checkpoints", &name, || self.fleet.checkpoints().into_iter().map(|it| it.tag).collect())
+        self.reserve("checkpoints", &name, || self.fleet.tags())
     }
 
     fn reserve(self, kind: &str, name: &str, existing: impl FnOnce() -> Vec<String>) -> Result<Reservation> {
@@ -197,11 +207,4 @@ fn allows_image(settings: &Settings, image: &str) -> bool {
         pattern.strip_suffix('*').map_or(pattern == image, |prefix| image.starts_with(prefix))
     };
     !is_id && !image.contains("napbox/custom") && settings.policy_images.iter().any(matches)
-}
-
-fn allows_path(settings: &Settings, path: &Path) -> bool {
-    let is_below = |root: &PathBuf| {
-        root.canonicalize().is_ok_and(|root| path.canonicalize().is_ok_and(|real| real.starts_with(root)))
-    };
-    settings.policy_paths.iter().any(is_below)
 }

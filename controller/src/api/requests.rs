@@ -18,7 +18,7 @@ const MAX_OUTPUT: Size = Size::mib(16);
 
 /// A line for `sh -c`, or a program and its arguments.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "a command is a string, or a list of strings")]
 pub enum CommandLine {
     Shell(String),
     Argv(Vec<String>),
@@ -141,7 +141,9 @@ impl ExecRequest {
         let (secrets, env) =
             launch.env.iter().cloned().partition(|(_, value)| launch.secrets.contains(value));
         let argv = match &launch.program {
-            Program::Argv(argv) => Some(argv.iter().map(|word| text_of(&word[..])).collect::<Result<_>>()?),
+            Program::Argv(argv) if !argv.is_empty() => {
+                Some(argv.iter().map(|word| text_of(&word[..])).collect::<Result<_>>()?)
+            }
             _ => None,
         };
         Ok(Self {

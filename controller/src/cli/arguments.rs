@@ -94,7 +94,8 @@ Examples:
     Rm {
         #[command(flatten)]
         selection: Selection,
-        /// Do not ask first
+        /// Do not ask first; with no terminal, --all and --label need this
+
         #[arg(short, long)]
         yes: bool,
     },
@@ -198,7 +199,7 @@ pub enum HostVerb {
         #[arg(short, long, conflicts_with = "print")]
         yes: bool,
     },
-    /// Get images ahead of their first use (default node-python)
+    /// Get images ahead of their first use, or their latest updates (default node-python)
     Pull { runtimes: Vec<Runtime> },
     /// Show the settings, and where each came from
     Config,
@@ -256,7 +257,7 @@ pub struct Manner {
     /// The working folder (default /workspace)
     #[arg(long, value_name = "DIR")]
     pub cwd: Option<String>,
-    /// With --json, how much of each stream to keep (default 1m)
+    /// With --json, how much of each stream to keep, from both its ends (default 1m)
     #[arg(long, value_name = "SIZE")]
     pub max_output: Option<Size>,
 }

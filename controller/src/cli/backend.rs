@@ -10,6 +10,7 @@ use crate::{
     Outcome, Process, Result, Run, Running, TerminalSize,
     api::Converged,
     error::{Doing, blocking},
+    fleet::Overwrite,
 };
 
 /// How many expired sandboxes a verb retires for each container that it adds.
@@ -73,8 +74,8 @@ impl Backend for Fleet {
 
     async fn converge(&self, name: &str, options: &Options, intent: Intent<'_>) -> Result<Converged> {
         let created = match intent {
-            Intent::Create { from: Some(tag), replace, .. } => {
-                self.restore(name, tag, options, replace).await
+            Intent::Create { from: Some(tag), replace, force } => {
+                self.restore_over(name, tag, options, Overwrite { replace, force }).await
             }
             Intent::Create { replace: true, force, .. } => self.replace(name, options, force).await,
             Intent::Create { force: true, .. } => self.create_forcibly(name, options).await,

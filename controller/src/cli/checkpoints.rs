@@ -1,7 +1,5 @@
 //! The verbs on checkpoints.
 
-use std::fs;
-
 use anstyle::Style;
 
 use super::{
@@ -13,7 +11,7 @@ use super::{
 use crate::{
     Checkpoint, Result,
     error::Doing,
-    sandbox::{draft_name, open_through, split},
+    sandbox::{Draft, open_folder, open_through, split},
 };
 
 pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Console) -> Result<()> {
@@ -29,7 +27,12 @@ pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Con
             let row = |it: &Checkpoint| {
                 (
                     Style::new(),
-                    [it.tag.clone(), it.sandbox.clone(), it.spec.source.to_string(), it.created_at.clone()],
+                    [
+                        it.tag.clone(),
+                        it.sandbox.clone(),
+                        it.spec.source.to_string(),
+                        it.problem.as_ref().unwrap_or(&it.created_at).clone(),
+                    ],
                 )
             };
             console.result(&all, || table(["TAG", "SANDBOX", "RUNTIME", "CREATED"], all.iter().map(row)));
@@ -41,11 +44,10 @@ pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Con
                 return backend.export(&tag, sink).await;
             }
             // An older archive of that name stays until this one is whole.
-            let draft = split(&file).0.join(draft_name());
-            let exported = backend.export(&tag, fs::File::create(&draft).doing("write", &file)?).await;
-            exported
-                .and_then(|()| fs::rename(&draft, &file).doing("write", &file))
-                .inspect_err(|_| drop(fs::remove_file(&draft)))?;
+            let (folder, name) = split(&file);
+            let draft = Draft::new(&open_folder(folder)?).doing("write", &file)?;
+            backend.export(&tag, draft.file.try_clone().doing("write", &file)?).await?;
+            draft.publish(name).doing("write", &file)?;
         }
     }
     Ok(())

@@ -103,6 +103,14 @@ pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Conso
         .await
 }
 
+/// `NAME=VALUE` is valid code in every language here, and does nothing.
+fn is_only_an_assignment(code: &str) -> bool {
+    let is_name =
+        |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    code.split_once('=')
+        .is_some_and(|(name, value)| is_name(name) && !value.contains(['(', ';', '\n', '`', ' ']))
+}
+
 /// The code that the arguments name, unless they are a command.
 fn code_of(eval: Option<OsString>, words: &[OsString], has_language: bool) -> Result<Option<Code>> {
     let from_stdin = || Code::read(io::stdin()).map_err(|error| Error::io("read the code", &error));
@@ -113,6 +121,11 @@ fn code_of(eval: Option<OsString>, words: &[OsString], has_language: bool) -> Re
             || Language::of_file(path).is_some() && (path.exists() || !path.to_string_lossy().contains(' '))
     };
     Ok(Some(match (eval, words) {
+        (Some(code), [_, ..]) if is_only_an_assignment(&code.to_string_lossy()) => {
+            return Err(Error::invalid("-e takes code to run, and this would only set a variable").fix(
+                "for what `docker run -e` does, write `napbox run --env NAME=VALUE --image IMAGE -- COMMAND`",
+            ));
+        }
         (Some(code), _) if code == "-" => from_stdin()?.args(words),
         (Some(code), _) => Code::new(code.into_vec()).args(words),
         (None, [first, rest @ ..]) if first == "-" => from_stdin()?.args(rest),

@@ -59,9 +59,18 @@ pub async fn dispatch(verb: SandboxVerb, backend: &impl Backend, console: Consol
                 .await;
         }
         SandboxVerb::Rm { selection, yes } => {
+            let asks = selection.names.is_empty() && !yes;
+            if asks && !io::stdin().is_terminal() {
+                return Err(Error::invalid(
+                    "--all and --label delete workspaces, and there is no terminal to ask on",
+                )
+                .fix("add --yes"));
+            }
             let names = select(backend, &selection).await?;
-            let asks = selection.names.is_empty() && !names.is_empty() && !yes && io::stdin().is_terminal();
-            if asks && !confirm(&format!("Remove {}, with their workspaces?", names.join(", "))) {
+            if asks
+                && !names.is_empty()
+                && !confirm(&format!("Remove {}, with their workspaces?", names.join(", ")))
+            {
                 return Err(Error::invalid("nothing was removed"));
             }
             if selection.all && selection.label.is_empty() {

@@ -114,6 +114,11 @@ impl Session<'_> {
         let (exit, interrupted) =
             (output.exit.clone(), self.interrupt.and_then(|it| it.status.get().copied()));
         exit.explanation().into_iter().filter(|_| interrupted.is_none()).for_each(warn);
+        if exit.output_open && !self.console.json {
+            warn(
+                "a process that the command left running still holds its output; what it writes from now on is not shown",
+            );
+        }
         let fetched = events.finish().await?;
         fetched.missing.iter().for_each(|(path, reason)| warn(&format!("no output {path}: {reason}")));
         let status = if exit.status() == 0 && fetched.has_lost_any() { OWN_FAILURE } else { exit.status() };

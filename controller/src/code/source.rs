@@ -21,6 +21,18 @@ const MAX_CODE: Size = Size::mib(32);
 /// Linux allows 128 KiB for one argument. Longer code goes in a file.
 const MAX_INLINE: usize = 100 << 10;
 
+/// Code that holds one of these looks for its own file, or has a child process load it, and so runs from one. Other
+/// inline code leaves the workspace as it is.
+fn signs_of_a_script(language: Language) -> &'static [&'static str] {
+    match language {
+        Language::Python => &["__main__", "__file__", "multiprocessing", "ProcessPool", "getsource"],
+        Language::Node | Language::Bun | Language::Deno => {
+            &["__filename", "require.main", "import.meta", "worker_threads", "cluster"]
+        }
+        Language::Bash => &["BASH_SOURCE"],
+    }
+}
+
 /// Source code to run.
 #[derive(Debug, Clone, Default)]
 #[must_use]
@@ -85,15 +97,20 @@ impl Code {
         let indent = first
             .filter(|_| language == Language::Python)
             .map_or(&[][..], |line| &line[..line.len() - line.trim_ascii_start().len()]);
-        self.source =
-            lines().map(|line| line.strip_prefix(indent).unwrap_or(line)).collect::<Vec<_>>().join(&b'\n');
+        let mut cleaned = Vec::with_capacity(text.len() + 1);
+        for line in lines() {
+            cleaned.extend_from_slice(line.strip_prefix(indent).unwrap_or(line));
+            cleaned.push(b'\n');
+        }
+        cleaned.pop();
+        self.source = cleaned;
         self.language = Some(language);
         Ok(())
     }
 
     /// Where it is to run from, given the run's inputs. A script that is itself among them runs from there, so
     /// that it finds the files beside it; no input is ever replaced.
-    pub(super) fn placement(&self, language: Language, inputs: &Bundle) -> Placement {
+    pub(super) fn placement(&self, language: Language, inputs: &Bundle, cwd: &str) -> Placement {
         let is_this_script = |(path, item): &&(PathBuf, Item)| match item {
             Item::File(_, bytes) if path.file_name() == self.name.as_deref().map(Path::as_os_str) => {
                 let mut theirs = Self::new(&bytes[..]);
@@ -108,13 +125,25 @@ impl Code {
         {
             return Placement::Input(path.clone());
         }
-        let folder = among_inputs.and_then(|(path, _)| relative(split(path).0).ok()).unwrap_or_default();
+        let folder = among_inputs.and_then(|(path, _)| relative(split(path).0).ok());
+        // Inline code finds its imports in the working folder, also when it runs from a file.
+        let folder =
+            folder.or(relative(cwd.as_ref()).ok().filter(|_| self.name.is_none())).unwrap_or_default();
         let is_free = |path: &PathBuf| {
             inputs.items.iter().all(|(input, _)| relative(input).ok().as_ref() != Some(path))
         };
         Placement::Staged(
             names.iter().filter_map(|name| relative(&folder.join(name)).ok()).filter(is_free).collect(),
         )
+    }
+
+    fn mentions(&self, word: &str) -> bool {
+        self.source.windows(word.len()).any(|part| part == word.as_bytes())
+    }
+
+    fn can_run_inline(&self, language: Language) -> bool {
+        let fits = self.source.len() <= MAX_INLINE && !self.source.contains(&0);
+        fits && !signs_of_a_script(language).iter().any(|sign| self.mentions(sign))
     }
 
     /// Its own name, then one that nothing else has. There are none if it runs inline.
@@ -127,7 +156,7 @@ impl Code {
         };
         let unique = |name: &Path| PathBuf::from(format!(".{:08x}.{}", fastrand::u32(..), name.display()));
         match &self.name {
-            None if self.source.len() <= MAX_INLINE && !self.source.contains(&0) => Vec::new(),
+            None if self.can_run_inline(language) => Vec::new(),
             None => vec![unique(&Path::new("inline").with_extension(usual))],
             Some(name) => {
                 // Interpreters go by the extension, and only in lower case.
@@ -140,13 +169,13 @@ impl Code {
     /// The command line, for the code in `file` or else inline. With `report`, it loads the hook that reports its variables.
     pub(super) fn argv(&self, language: Language, file: Option<&Path>, report: bool) -> Vec<OsString> {
         let hook = |flag: &str, name: &str, wanted: bool| wanted.then(|| format!("{flag}={HOOKS}/{name}"));
-        let mentions_require = || self.source.windows(7).any(|word| word == b"require");
+
         let (program, hooks, inline): (&[&str], _, &[&str]) = match (language, file) {
             (Language::Python, _) => (&["python3"], [None, None], &["-c"]),
             (Language::Bash, _) => (&["bash"], [None, None], &["-c", "--"]),
             (Language::Node, _) => {
                 let hooks = [
-                    hook("--require", "require.cjs", mentions_require()),
+                    hook("--require", "require.cjs", self.mentions("require")),
                     hook("--require", "report-env.cjs", report),
                 ];
                 (&["node"], hooks, &["-e"])
@@ -191,7 +220,8 @@ impl Code {
 
     /// What listings call it.
     pub(super) fn label(&self, language: Language) -> String {
-        let inline = || String::from_utf8_lossy(self.source.trim_ascii_start()).into_owned();
+        let start = self.source.trim_ascii_start();
+        let inline = || String::from_utf8_lossy(&start[..start.len().min(MAX_INLINE)]).into_owned();
         format!("{language} {}", self.name.as_ref().map_or_else(inline, |name| name.display().to_string()))
     }
 }

@@ -13,13 +13,16 @@ use super::{
     transfer,
 };
 use crate::{
+    budget::Account,
     error::{Error, ErrorKind, Result, blocking},
-    fleet::{Fleet, HOOKS, Lease, Mode, Outcome, Sandbox},
+    fleet::{Fleet, HOOKS, Lease, Mode, Sandbox},
     sandbox::{Command, Process},
-    spec::{Language, Pair, Runtime, Source, WORKSPACE},
+    spec::{Language, Options, Pair, Runtime, Source, WORKSPACE},
 };
 
 pub(crate) const CODE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Room in memory for a run's options and its sandbox's record.
+const SMALL_PARTS: usize = 8 << 20;
 
 /// A run whose sandbox is ready and holds its input files. Other commands may run there before it starts.
 pub struct Stage {
@@ -31,7 +34,7 @@ pub struct Stage {
 }
 
 enum Venue {
-    OneOff(Lease),
+    OneOff(Box<Lease>),
     Session(Sandbox),
 }
 
@@ -86,8 +89,8 @@ impl Fleet {
         let bundle =
             if inputs.is_empty() { None } else { Some(blocking(move || transfer::gather(inputs)).await?) };
         let venue = match run.place.clone() {
-            Place::Pooled => Venue::OneOff(self.lease(&run.options, false).await?),
-            Place::Fresh => Venue::OneOff(self.lease(&run.options, true).await?),
+            Place::Pooled => Venue::OneOff(self.lease(&run.options, false).await?.into()),
+            Place::Fresh => Venue::OneOff(self.lease(&run.options, true).await?.into()),
             Place::Named(name) => Venue::Session(self.session(&name, &run, language).await?),
             Place::Persistent => {
                 let Some(Source::Runtime(runtime)) = run.options.source() else {
@@ -98,13 +101,16 @@ impl Fleet {
             }
         };
         let place = |(code, language): (&Code, _)| {
-            code.placement(language, bundle.as_ref().unwrap_or(&Bundle::default()))
+            code.placement(language, bundle.as_ref().unwrap_or(&Bundle::default()), &run.command.launch.cwd)
         };
         let placement = run.code.as_ref().zip(language).map_or(Placement::Staged(Vec::new()), place);
         let stage = Stage { fleet: self.clone(), venue, run, placement };
         if let Some(bundle) = bundle {
             transfer::deliver(&stage, &bundle).await?;
         }
+        // Of a request's body, only the code and the command are left.
+        let kept = stage.run.code.as_ref().map_or(0, |code| code.source.len()) + stage.run.command.size();
+        self.account.keep_only(4 * kept + SMALL_PARTS);
         Ok(stage)
     }
 
@@ -118,7 +124,9 @@ impl Fleet {
     /// A session keeps its image: a run may only ask for what that has.
     async fn session(&self, name: &str, run: &Run, language: Option<Language>) -> Result<Sandbox> {
         let mut options = run.options.clone();
-        if let Some(source) = self.existing(name).await? {
+        let existing = self.existing(name).await?;
+        let mode = if existing.is_some() { Mode::Extend } else { Mode::Amend };
+        if let Some(source) = existing {
             let way_out = |error: Error| {
                 error.fix(format!("use another session, or change it with `napbox update {name}`"))
             };
@@ -138,11 +146,7 @@ impl Fleet {
             }
             (options.runtime, options.image) = (None, None);
         }
-        let created = self.converge(name, &options, Mode::Amend, false).await?;
-        if created.outcome == Outcome::Rebuilt {
-            self.warn_of_rebuild(name, &created.reasons);
-        }
-        Ok(created.sandbox)
+        Ok(self.converge(name, &options, mode, false).await?.sandbox)
     }
 }
 
@@ -158,6 +162,42 @@ impl Stage {
                     .splice(..0, self.run.options.env.iter().cloned().map(|Pair(name, value)| (name, value)));
                 lease.spawn(&command).await
             }
+        }
+    }
+
+    /// What is at and below `path` in the workspace. A session that has stopped stays so.
+    pub(super) async fn pack(&self, path: &Path, limit: u64) -> Result<Bundle> {
+        let command = transfer::packer(path, limit);
+        let sandbox = match &self.venue {
+            Venue::OneOff(lease) => return transfer::read_bundle(lease.spawn(&command).await?).await,
+            Venue::Session(sandbox) => sandbox,
+        };
+        if let Some(process) = sandbox.spawn_if_running(&command).await? {
+            return transfer::read_bundle(process).await;
+        }
+        self.fleet.account.charge(usize::try_from(limit).unwrap_or(usize::MAX)).await?;
+        let workspace = sandbox.workspace()?;
+        let path = path.to_owned();
+        blocking(move || workspace.bundle(&path, limit)).await
+    }
+
+    pub(super) fn account(&self) -> &Account {
+        &self.fleet.account
+    }
+
+    /// The result of the run stands, whatever becomes of its variables.
+    async fn keep_variables(&self, sandbox: &Sandbox, report: &[u8]) {
+        let mut changes = session::changes(report, &self.run.command.launch.secrets);
+        if changes.options != Options::new()
+            && let Err(error) = self.fleet.keep_variables(sandbox, &changes.options).await
+        {
+            changes.losses.push(error.to_string());
+        }
+        for loss in changes.losses {
+            self.fleet.notices.warn(format!(
+                "{} does not keep all the variables that the code set: {loss}",
+                sandbox.name()
+            ));
         }
     }
 
@@ -185,7 +225,11 @@ impl Stage {
                 command = command.env("NAPBOX_REPORT", format!("/dev/fd/{REPORT_FD}"));
                 command = match language {
                     Language::Python => {
-                        command.env("PYTHONPATH", format!("{}:{HOOKS}", sandbox.variable("PYTHONPATH")))
+                        let own = command.launch.env.iter().rfind(|(name, _)| name == "PYTHONPATH");
+                        let paths =
+                            own.map_or_else(|| sandbox.variable("PYTHONPATH"), |(_, paths)| paths.clone());
+                        // An empty entry would stand for the working folder.
+                        command.env("PYTHONPATH", format!("{paths}:{HOOKS}").trim_start_matches(':'))
                     }
                     Language::Bash => command.env("BASH_ENV", format!("{HOOKS}/report-env.sh")),
                     _ => command,
@@ -211,13 +255,11 @@ impl Stage {
             _ => false,
         };
         let fetched = transfer::fetch(&self, &self.run.outputs, is_script).await;
-        match self.venue {
-            Venue::OneOff(lease) => lease.release().await?,
-            Venue::Session(sandbox) => {
-                if let Some(changes) = session::changes(report, &self.run.command.launch.secrets) {
-                    self.fleet.converge(sandbox.name(), &changes, Mode::Amend, false).await?;
-                }
-            }
+        if let Venue::Session(sandbox) = &self.venue {
+            self.keep_variables(sandbox, report).await;
+        }
+        if let Venue::OneOff(lease) = self.venue {
+            self.fleet.note_leftover(lease.release().await);
         }
         fetched
     }

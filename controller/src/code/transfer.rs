@@ -3,13 +3,15 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::{Read, Write},
+    io::{self, Read, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::{display::Base64Display, prelude::BASE64_STANDARD};
+use cap_std::fs::Dir;
 use napbox_watchdog::{
-    bundle::{Bundle, Item},
+    bundle::{Bundle, Item, check_replaceable},
     frame,
     protocol::Program,
 };
@@ -18,13 +20,19 @@ use serde::Serialize;
 use super::Stage;
 use crate::{
     error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{Command, copied_name, names_a_folder, open_folder, open_through, relative, split},
+    sandbox::{
+        Command, Copier, Draft, Process, Purpose, check_destination, copied_name, names_a_folder,
+        open_folder, open_through, relative, split, stays_inside,
+    },
     spec::Size,
 };
 
 /// For all inputs together, and again for all outputs. It fits the workspace of a run with the default memory.
 const MAX_TRANSFER: Size = Size::mib(100);
 const NEVER_MADE: &str = "the run left no such file";
+const LEADS_OUTSIDE: &str = "it is a symlink that leads out of its folder, and was left out";
+/// Most outputs are small. Trying this limit first spares a server the memory for the largest.
+const USUAL_TRANSFER: Size = Size::mib(4);
 const MAX_OUTPUTS: usize = 1000;
 
 #[derive(Debug, Clone)]
@@ -49,15 +57,24 @@ pub struct Fetched {
 impl Fetched {
     /// Whether an output that the run did make could not be delivered.
     pub fn has_lost_any(&self) -> bool {
-        self.missing.values().any(|reason| reason != NEVER_MADE)
+        self.missing.values().any(|reason| ![NEVER_MADE, LEADS_OUTSIDE].contains(&reason.as_str()))
     }
 }
 
-fn in_base64<S: serde::Serializer>(
+pub(crate) fn in_base64<S: serde::Serializer>(
     files: &BTreeMap<String, Vec<u8>>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(files.iter().map(|(path, bytes)| (path, BASE64_STANDARD.encode(bytes))))
+    /// Is written as it is encoded, with no copy.
+    struct Encoded<'a>(&'a [u8]);
+
+    impl Serialize for Encoded<'_> {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            serializer.collect_str(&Base64Display::new(self.0, &BASE64_STANDARD))
+        }
+    }
+
+    serializer.collect_map(files.iter().map(|(path, bytes)| (path, Encoded(bytes))))
 }
 
 pub(crate) fn gather(inputs: Vec<(PathBuf, Inbound)>) -> Result<Bundle> {
@@ -130,7 +147,11 @@ pub(super) fn check_outputs(outputs: &[(PathBuf, Option<PathBuf>)]) -> Result<()
         return Err(Error::new(ErrorKind::TooLarge, format!("over {MAX_OUTPUTS} outputs are named"))
             .fix("name their folder"));
     }
-    outputs.iter().try_for_each(|(path, _)| relative(path).map(drop))
+    for (path, destination) in outputs {
+        relative(path)?;
+        destination.iter().try_for_each(|destination| check_destination(destination))?;
+    }
+    Ok(())
 }
 
 /// One output that fails costs no other.
@@ -139,7 +160,8 @@ pub(super) async fn fetch(
     outputs: &[(PathBuf, Option<PathBuf>)],
     is_ours: impl Fn(&Path, &[u8]) -> bool,
 ) -> Result<Fetched> {
-    let (mut fetched, mut room) = (Fetched::default(), MAX_TRANSFER.as_bytes());
+    let mut fetched = Fetched::default();
+    let mut room = MAX_TRANSFER.as_bytes();
     for (asked, destination) in outputs {
         let (asked, destination, path) = (asked.clone(), destination.clone(), relative(asked)?);
         let name = asked.display().to_string();
@@ -149,7 +171,10 @@ pub(super) async fn fetch(
             blocking(move || receive(&asked, items, destination)).await
         };
         match got.await {
-            Ok(files) => fetched.files.extend(files),
+            Ok(received) => {
+                fetched.files.extend(received.files);
+                fetched.missing.extend(received.missing);
+            }
             Err(error) => drop(fetched.missing.insert(name, error.to_string())),
         }
     }
@@ -158,22 +183,42 @@ pub(super) async fn fetch(
 
 /// The items at and below `path`, relative to it.
 async fn pack(stage: &Stage, path: &Path, room: &mut u64) -> Result<Vec<(PathBuf, Item)>> {
-    let pack = builtin(Program::Pack(vec![path.display().to_string()], *room), "copying files out");
-    let output =
-        stage.spawn(pack.max_output(Size::bytes(2 * MAX_TRANSFER.as_bytes()))).await?.collect().await?;
-    let bundle: Option<Bundle> = frame::decode(&output.stdout).ok().filter(|_| output.exit.success());
-    let Some(Bundle { items, .. }) = bundle else {
-        let cause = output.exit.explanation().map_or(output.stderr_text(), Into::into);
-        let too_large = cause
-            .contains("too large")
-            .then(|| format!("outputs may total {MAX_TRANSFER}; for more, use --name and `napbox cp`"));
-        return Err(Error::invalid(too_large.unwrap_or(cause.into())));
-    };
-    *room = room.saturating_sub(output.stdout.len() as u64);
-    Ok(items
+    let held = stage.account().held();
+    let mut packed = stage.pack(path, USUAL_TRANSFER.as_bytes().min(*room)).await;
+    if packed.as_ref().is_err_and(|error| error.kind == ErrorKind::TooLarge) {
+        stage.account().keep_only(held);
+        packed = stage.pack(path, *room).await;
+    }
+    let size = packed.as_ref().map_or(0, Bundle::size);
+    stage.account().keep_only(held + usize::try_from(size).unwrap_or(0));
+    *room = room.saturating_sub(size);
+    let bundle = packed.map_err(|error| match error.kind {
+        ErrorKind::TooLarge => {
+            Error::invalid(format!("outputs may total {MAX_TRANSFER}; for more, use --name and `napbox cp`"))
+        }
+        _ => error,
+    })?;
+    Ok(bundle
+        .items
         .into_iter()
         .filter_map(|(name, item)| Some((name.strip_prefix(path).ok()?.to_owned(), item)))
         .collect())
+}
+
+pub(super) fn packer(path: &Path, limit: u64) -> Command {
+    // The limit leaves the names out.
+    let with_names = Size::bytes(limit + limit / 32 + 4096);
+    builtin(Program::Pack(vec![path.display().to_string()], limit), "copying files out")
+        .max_output(with_names)
+}
+
+pub(super) async fn read_bundle(mut packer: Process) -> Result<Bundle> {
+    let output = packer.collect().await?;
+    let cause = output.exit.explanation().map_or(output.stderr_text(), Into::into);
+    if output.truncated || cause.contains("too large") {
+        return Err(Error::new(ErrorKind::TooLarge, "the outputs are too large"));
+    }
+    frame::decode(&output.stdout).ok().filter(|_| output.exit.success()).ok_or_else(|| Error::invalid(cause))
 }
 
 /// Writes the items to `destination`, or with none returns the files among them. Their names come from the
@@ -182,7 +227,7 @@ pub(crate) fn receive(
     asked: &Path,
     items: Vec<(PathBuf, Item)>,
     destination: Option<PathBuf>,
-) -> Result<Vec<(String, Vec<u8>)>> {
+) -> Result<Fetched> {
     let Some((_, first)) = items.first() else {
         return Err(Error::new(ErrorKind::NotFound, NEVER_MADE));
     };
@@ -192,23 +237,48 @@ pub(crate) fn receive(
             Item::File(_, bytes) => Some((name(below).display().to_string(), bytes.into_vec())),
             _ => None,
         });
-        return Ok(files.collect());
+        return Ok(Fetched { files: files.collect(), ..Fetched::default() });
     };
     if let Item::File(_, bytes) = first
         && let Some(mut sink) = open_through(&destination)?
     {
-        return sink.write_all(bytes).doing("write", &destination).map(|()| Vec::new());
+        return sink.write_all(bytes).doing("write", &destination).map(|()| Fetched::default());
     }
     let is_folder = matches!(first, Item::Folder);
     if names_a_folder(&destination) || (!is_folder && destination.is_dir()) {
         destination.push(copied_name(&relative(asked)?));
     }
     let root = if is_folder { &destination } else { split(&destination).0 };
+    check_destination(root)?;
     fs::create_dir_all(root).doing("make", root)?;
     let root = open_folder(root)?;
-    let placed = match is_folder {
-        true => items[1..].iter().try_for_each(|(below, item)| item.place(&root, below)),
-        false => first.place(&root, split(&destination).1),
-    };
-    placed.doing("write", &destination).map(|()| Vec::new())
+    let mut received = Fetched::default();
+    for (below, item) in items.iter().skip(usize::from(is_folder)) {
+        let path = if is_folder { below } else { split(&destination).1 };
+        if matches!(item, Item::Link(target) if !stays_inside(path, target)) {
+            received.missing.insert(asked.join(below).display().to_string(), LEADS_OUTSIDE.into());
+        } else {
+            place(item, &root, path).doing("write", &destination)?;
+        }
+    }
+    Ok(received)
+}
+
+fn place(item: &Item, root: &Dir, path: &Path) -> io::Result<()> {
+    let (parent, name) = split(path);
+    root.create_dir_all(parent)?;
+    let folder = root.open_dir(parent)?;
+    match item {
+        Item::Folder => item.place(&folder, name),
+        Item::Link(target) => {
+            Copier { purpose: Purpose::Outbound, ..Copier::default() }.symlink(target, &folder, name)
+        }
+        Item::File(mode, bytes) => {
+            folder.symlink_metadata(name).iter().try_for_each(check_replaceable)?;
+            let mut draft = Draft::new(&folder)?;
+            draft.file.write_all(bytes)?;
+            draft.file.set_permissions(fs::Permissions::from_mode(mode & 0o777))?;
+            draft.publish(name)
+        }
+    }
 }

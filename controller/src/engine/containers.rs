@@ -1,17 +1,21 @@
 //! The engine's calls on containers.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bollard::{
     container::LogOutput,
     exec::StartExecResults,
     models::{
-        ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, DeviceMapping, ExecConfig,
-        HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+        ChangeType, ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, DeviceMapping,
+        ExecConfig, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
     },
     query_parameters::{
         ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
-        LogsOptions, RemoveContainerOptions, StopContainerOptions, UploadToContainerOptions,
+        RemoveContainerOptions, StopContainerOptions, UploadToContainerOptions,
     },
 };
 use futures_util::{Stream, StreamExt};
@@ -21,6 +25,9 @@ use super::{Engine, elsewhere, status};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A container to create. It has only the capabilities named.
+///
+/// Its program sets no-new-privileges by itself. The engine's option would also forbid the change of AppArmor profile
+/// at the start, which Ubuntu's Docker snap and crun need.
 #[derive(Debug, Default)]
 pub(crate) struct Blueprint {
     pub name: String,
@@ -70,6 +77,17 @@ pub(crate) struct Bind {
     pub ours: bool,
 }
 
+impl Bind {
+    /// A folder or file of napbox's own.
+    pub fn ours(source: PathBuf, target: impl Into<PathBuf>, writable: bool) -> Self {
+        Self { source, target: target.into(), writable, ours: true }
+    }
+
+    fn holds(&self, character: char) -> bool {
+        [&self.source, &self.target].iter().any(|path| path.to_string_lossy().contains(character))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Listed {
     pub id: String,
@@ -107,17 +125,29 @@ impl Engine {
     pub async fn create(&self, blueprint: Blueprint) -> Result<String> {
         let traits = self.traits().await?;
         let limits = blueprint.limits.map(Limits::update).unwrap_or_default();
-        // `Mounts` refuses a missing source, which `Binds` would create; but only `Binds` can relabel.
+        // `Mounts` refuses a missing source, which `Binds` would create. But only `Binds` can relabel, and Podman
+        // splits the paths of `Mounts` at commas.
+        let relabels = |it: &Bind| traits.selinux && it.ours;
+        let splits = |it: &Bind| traits.podman && it.holds(',');
         let (binds, mounts): (Vec<_>, Vec<_>) =
-            blueprint.binds.into_iter().partition(|it| traits.selinux && it.ours);
+            blueprint.binds.into_iter().partition(|it| relabels(it) || splits(it));
+        if let Some(bind) = binds.iter().find(|it| it.holds(':')) {
+            let message =
+                format!("this engine cannot mount {}, for the colon in its path", bind.source.display());
+            return Err(Error::invalid(message).fix("rename it"));
+        }
         let bind = |it: Bind| {
-            format!(
-                "{}:{}:{},z",
-                it.source.display(),
-                it.target.display(),
-                if it.writable { "rw" } else { "ro" }
-            )
+            let access = if it.writable { "rw" } else { "ro" };
+            let label = if relabels(&it) { ",z" } else { "" };
+            format!("{}:{}:{access}{label}", it.source.display(), it.target.display())
         };
+        let mut tmpfs = blueprint.tmpfs;
+        // Podman 4.4 and later would add these as writable, and no spare could then be shown to be clean.
+        for path in ["/run", "/var/tmp"].into_iter().filter(|_| traits.podman && blueprint.read_only) {
+            if binds.iter().chain(&mounts).all(|it| !it.target.starts_with(path)) {
+                tmpfs.entry(path.into()).or_insert("ro".into());
+            }
+        }
         let mount = |it: Bind| Mount {
             typ: Some(MountType::BIND),
             source: Some(it.source.display().to_string()),
@@ -141,11 +171,11 @@ impl Engine {
             shm_size: blueprint.shm.and_then(|bytes| i64::try_from(bytes).ok()),
             cap_drop: Some(vec!["ALL".into()]),
             cap_add: Some(blueprint.capabilities.into_iter().map(String::from).collect()),
-            security_opt: Some(vec!["no-new-privileges".into()]),
+
             readonly_rootfs: Some(blueprint.read_only),
             binds: Some(binds.into_iter().map(bind).collect()),
             mounts: Some(mounts.into_iter().map(mount).collect()),
-            tmpfs: Some(blueprint.tmpfs),
+            tmpfs: Some(tmpfs),
             sysctls: Some(blueprint.sysctls),
             network_mode,
             userns_mode: userns_mode.map(String::from),
@@ -186,7 +216,7 @@ impl Engine {
         };
         tracing::debug!("creating the container {}", blueprint.name);
         let options = CreateContainerOptions { name: Some(blueprint.name), ..Default::default() };
-        let created = self.docker().await?.create_container(Some(options), body).await;
+        let created = self.quick(self.docker().await?.create_container(Some(options), body)).await?;
         created
             .map(|created| created.id)
             .map_err(|error| explain_mounts(self.failed("create a container", error)))
@@ -194,18 +224,18 @@ impl Engine {
 
     pub async fn start(&self, id: &str) -> Result<()> {
         tracing::debug!("starting the container {id}");
-        let started = self.docker().await?.start_container(id, None).await;
+        let started = self.quick(self.docker().await?.start_container(id, None)).await?;
         started.map(drop).map_err(|error| explain_mounts(self.failed("start the container", error)))
     }
 
     /// Returns false if this engine cannot change a container's limits, as Podman 4 cannot.
     pub async fn update(&self, id: &str, limits: Limits) -> Result<bool> {
-        let updated = self.docker().await?.update_container(id, limits.update()).await;
+        let updated = self.quick(self.docker().await?.update_container(id, limits.update())).await?;
         Ok(self.optional("change the limits", updated)?.is_some())
     }
 
     pub async fn state(&self, id: &str) -> Result<RunState> {
-        let inspected = self.docker().await?.inspect_container(id, None).await;
+        let inspected = self.quick(self.docker().await?.inspect_container(id, None)).await?;
         let Some(state) = self.optional("inspect the container", inspected)?.and_then(|it| it.state) else {
             return Ok(RunState::Gone);
         };
@@ -222,7 +252,8 @@ impl Engine {
 
     /// Sends TERM, and KILL after the container's own timeout. Returns once it has exited.
     pub async fn stop(&self, id: &str) -> Result<()> {
-        let stopped = self.docker().await?.stop_container(id, None::<StopContainerOptions>).await;
+        let stopped =
+            self.slow(self.docker().await?.stop_container(id, None::<StopContainerOptions>)).await?;
         self.optional("stop the container", stopped).map(drop)
     }
 
@@ -232,7 +263,7 @@ impl Engine {
         tracing::debug!("removing the container {id}");
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
         for attempt in 1.. {
-            match self.docker().await?.remove_container(id, Some(options.clone())).await {
+            match self.slow(self.docker().await?.remove_container(id, Some(options.clone()))).await? {
                 // Its removal is already in progress.
                 Err(error) if status(&error) == Some(409) && attempt < ATTEMPTS => {}
                 // Podman fails in other ways when it loses that race.
@@ -249,7 +280,7 @@ impl Engine {
         use ContainerSummaryStateEnum::{PAUSED, RESTARTING, RUNNING, STOPPING};
         let filters = Some(HashMap::from([("label".into(), labels)]));
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let listed = self.docker().await?.list_containers(Some(options)).await;
+        let listed = self.quick(self.docker().await?.list_containers(Some(options))).await?;
         let listed =
             listed.map_err(|error| self.failed("list containers", error))?.into_iter().map(|it| Listed {
                 id: it.id.unwrap_or_default(),
@@ -259,24 +290,41 @@ impl Engine {
         Ok(listed.collect())
     }
 
-    /// Whether the engine can see `path` in the container's own filesystem.
+    /// Whether the engine sees a regular file at `path` in the container.
     pub async fn has_file(&self, id: &str, path: &str) -> Result<bool> {
-        let found = self
-            .docker()
-            .await?
-            .get_container_archive_info(id, Some(ContainerArchiveInfoOptions { path: path.into() }))
-            .await;
-        Ok(self.optional("look into the container", found)?.is_some())
+        // Go keeps a file's type in the top bits of its mode, and sets none for a regular file.
+        const TYPE_BITS: u32 = 0x8f28_0000;
+        let options = ContainerArchiveInfoOptions { path: path.into() };
+        let found = self.quick(self.docker().await?.get_container_archive_info(id, Some(options))).await?;
+        let found = self.optional("look into the container", found)?;
+        Ok(found.is_some_and(|file| file.file_mode & TYPE_BITS == 0))
+    }
+
+    /// The paths that the container has added to its image, but for those of its mounts and the engine's own.
+    pub async fn added_paths(&self, id: &str) -> Result<Vec<String>> {
+        const ENGINES_OWN: [&str; 7] =
+            ["/dev", "/proc", "/sys", "/run", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
+        let docker = self.docker().await?;
+        let both =
+            async { tokio::try_join!(docker.container_changes(id), docker.inspect_container(id, None)) };
+        let (changes, details) =
+            self.slow(both).await?.map_err(|error| self.failed("list the container's changes", error))?;
+        let mounts = details.mounts.into_iter().flatten().filter_map(|mount| mount.destination);
+        let hidden: Vec<String> = mounts.chain(ENGINES_OWN.map(String::from)).collect();
+        let added = changes
+            .into_iter()
+            .flatten()
+            .filter(|change| change.kind == ChangeType::_1)
+            .map(|change| change.path);
+        Ok(added.filter(|path| !hidden.iter().any(|mount| Path::new(path).starts_with(mount))).collect())
     }
 
     /// Unpacks a tar archive over the container's filesystem.
     pub async fn upload(&self, id: &str, archive: tokio::fs::File) -> Result<()> {
         let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
         let body = bollard::body_try_stream(tokio_util::io::ReaderStream::with_capacity(archive, 1 << 20));
-        self.docker()
+        self.slow(self.docker().await?.upload_to_container(id, Some(options), body))
             .await?
-            .upload_to_container(id, Some(options), body)
-            .await
             .map_err(|error| self.failed("add files to an image", error))
     }
 
@@ -284,19 +332,12 @@ impl Engine {
     pub async fn export(&self, id: &str, mut sink: impl tokio::io::AsyncWrite + Unpin) -> Result<()> {
         let (mut chunks, unwritable) =
             (self.docker().await?.export_container(id), |error| Error::io("store an image", &error));
-        while let Some(chunk) = chunks.next().await {
+        while let Some(chunk) = self.slow(chunks.next()).await? {
             sink.write_all(&chunk.map_err(|error| self.failed("export an image", error))?)
                 .await
                 .map_err(unwritable)?;
         }
         sink.flush().await.map_err(unwritable)
-    }
-
-    /// The last line of the container's log.
-    pub async fn last_words(&self, id: &str) -> Option<String> {
-        let options = LogsOptions { stdout: true, stderr: true, tail: "1".into(), ..Default::default() };
-        let line = self.docker().await.ok()?.logs(id, Some(options)).next().await?.ok()?;
-        Some(line.to_string().trim().to_owned())
     }
 
     /// The labels of each container with `label` that exits, from now until the engine goes away.
@@ -320,9 +361,9 @@ impl Engine {
             cmd: Some(argv),
             ..Default::default()
         };
-        let exec = docker.create_exec(id, config).await.map_err(failed)?;
+        let exec = self.quick(docker.create_exec(id, config)).await?.map_err(failed)?;
         let StartExecResults::Attached { mut output, mut input } =
-            docker.start_exec(&exec.id, None).await.map_err(failed)?
+            self.quick(docker.start_exec(&exec.id, None)).await?.map_err(failed)?
         else {
             return Err(Error::new(ErrorKind::Engine, "the engine did not attach to the relay"));
         };

@@ -4,6 +4,7 @@ use std::{collections::HashMap, io};
 
 use bollard::{
     auth::DockerCredentials,
+    errors::Error as ApiError,
     models::{ContainerConfig, CreateImageInfo},
     query_parameters::{
         CommitContainerOptions, CreateImageOptions, InspectImageOptions, RemoveImageOptions, TagImageOptions,
@@ -20,6 +21,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct ImageDetails {
     pub id: String,
     pub env: Vec<String>,
+    pub layers: usize,
 }
 
 /// What to make of a container's files.
@@ -35,14 +37,29 @@ fn split(reference: &str) -> (&str, &str) {
     reference.split_once('@').or_else(tagged).unwrap_or((reference, "latest"))
 }
 
+/// Docker files its login to its own registry under the first of these, and Podman under the second.
+const HUB_KEYS: [&str; 3] = ["https://index.docker.io/v1/", "docker.io", "index.docker.io"];
+
+/// Whether a pull failed because no registry can be reached from here, and not for something that one said or did.
+/// Engines pass on only the text of Go's network errors.
+pub(crate) fn is_unreachable(error: &Error) -> bool {
+    const SYMPTOMS: [&str; 6] =
+        ["dial tcp", "no such host", "deadline exceeded", "Client.Timeout", "proxyconnect", "Forbidden"];
+    error.kind == ErrorKind::ImageUnavailable
+        && SYMPTOMS.iter().any(|symptom| error.message.contains(symptom))
+}
+
 /// The user's Docker or Podman credentials for the registry of `repository`.
 fn credentials(repository: &str, default_registry: &str) -> Option<DockerCredentials> {
     let first = repository.split_once('/').map(|(first, _)| first);
-    let server =
-        first.filter(|host| host.contains(['.', ':']) || *host == "localhost").unwrap_or(default_registry);
-    let found = docker_credential::get_credential(server)
-        .or_else(|_| docker_credential::get_podman_credential(server));
-    let (username, password, identitytoken) = match found.ok()? {
+    let named = first.filter(|host| host.contains(['.', ':']) || *host == "localhost");
+    let server = named.unwrap_or(default_registry);
+    let is_hub = server.is_empty() || HUB_KEYS.contains(&server);
+    let keys = if is_hub { &HUB_KEYS[..] } else { &[server][..] };
+    let found = keys.iter().find_map(|key| {
+        docker_credential::get_credential(key).or_else(|_| docker_credential::get_podman_credential(key)).ok()
+    });
+    let (username, password, identitytoken) = match found? {
         DockerCredential::UsernamePassword(username, password) => (Some(username), Some(password), None),
         DockerCredential::IdentityToken(token) => (None, None, Some(token)),
     };
@@ -57,11 +74,20 @@ fn credentials(repository: &str, default_registry: &str) -> Option<DockerCredent
 
 impl Engine {
     pub async fn image(&self, reference: &str) -> Result<Option<ImageDetails>> {
-        let inspected = self.docker().await?.inspect_image(reference, None::<InspectImageOptions>).await;
-        Ok(self.optional(&format!("inspect the image {reference}"), inspected)?.map(|image| ImageDetails {
-            id: image.id.unwrap_or_default(),
-            env: image.config.and_then(|config| config.env).unwrap_or_default(),
-        }))
+        let inspected =
+            self.quick(self.docker().await?.inspect_image(reference, None::<InspectImageOptions>)).await?;
+        // The containerd store describes an image that it has only for another platform with empty fields.
+        if let Err(ApiError::JsonDataError { .. } | ApiError::JsonSerdeError { .. }) = inspected {
+            return Ok(None);
+        }
+        let image = self.optional(&format!("inspect the image {reference}"), inspected)?;
+        Ok(image.filter(|image| image.root_fs.as_ref().is_some_and(|root| !root.typ.is_empty())).map(
+            |image| ImageDetails {
+                id: image.id.unwrap_or_default(),
+                env: image.config.and_then(|config| config.env).unwrap_or_default(),
+                layers: image.root_fs.and_then(|root| root.layers).map_or(0, |layers| layers.len()),
+            },
+        ))
     }
 
     /// `progress` gets the latest status, with bytes done and in all over the layers seen so far.
@@ -75,7 +101,7 @@ impl Engine {
         let credentials = credentials(repository, &self.traits().await?.default_registry);
         let mut updates = self.docker().await?.create_image(Some(options), None, credentials);
         let mut layers = HashMap::new();
-        while let Some(update) = updates.next().await {
+        while let Some(update) = self.slow(updates.next()).await? {
             let CreateImageInfo { id, status, progress_detail, .. } = update.map_err(|error| {
                 let error = self.failed(&format!("pull {reference}"), error);
                 if error.kind == ErrorKind::Engine {
@@ -112,10 +138,15 @@ impl Engine {
         };
         let updates =
             self.docker().await?.create_image(Some(options), Some(bollard::body_try_stream(archive)), None);
-        updates
-            .try_for_each(async |_| Ok(()))
-            .await
+        self.slow(updates.try_for_each(async |_| Ok(())))
+            .await?
             .map_err(|error| self.failed(&format!("import {reference}"), error))
+    }
+
+    /// Makes an image of a container's files that has one layer, and none of its image's settings.
+    pub async fn squash(&self, container: &str, reference: &str) -> Result<()> {
+        let archive = self.docker().await?.export_container(container).map_err(io::Error::other);
+        self.import(reference, archive).await
     }
 
     /// Never pauses the container: that would freeze its deadlines for ever if this process died.
@@ -140,20 +171,21 @@ impl Engine {
             labels: Some(commit.labels),
             ..Default::default()
         };
-        let committed = self.docker().await?.commit_container(options, config).await;
+        let committed = self.slow(self.docker().await?.commit_container(options, config)).await?;
         committed.map(drop).map_err(|error| self.failed(&format!("commit {}", commit.reference), error))
     }
 
     pub async fn tag(&self, image: &str, reference: &str) -> Result<()> {
         let (repo, tag) = split(reference);
         let options = TagImageOptions { repo: Some(repo.into()), tag: Some(tag.into()) };
-        let tagged = self.docker().await?.tag_image(image, Some(options)).await;
+        let tagged = self.quick(self.docker().await?.tag_image(image, Some(options))).await?;
         tagged.map_err(|error| self.failed(&format!("tag {reference}"), error))
     }
 
     /// Fails while a container uses the image.
     pub async fn remove_image(&self, reference: &str) -> Result<()> {
-        let removed = self.docker().await?.remove_image(reference, None::<RemoveImageOptions>, None).await;
+        let removed =
+            self.slow(self.docker().await?.remove_image(reference, None::<RemoveImageOptions>, None)).await?;
         self.optional(&format!("remove the image {reference}"), removed).map(drop)
     }
 }

@@ -2,12 +2,15 @@
 
 mod containers;
 mod images;
+mod logs;
+mod patience;
 
 use std::{
     collections::BTreeMap,
     fs,
     os::unix::{fs::MetadataExt, net::UnixStream},
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
 };
 
 use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker, errors::Error as ApiError};
@@ -16,30 +19,47 @@ use tokio::sync::OnceCell;
 
 pub(crate) use self::{
     containers::{Bind, Blueprint, Limits, Listed, NetworkMode, RunState},
-    images::{Commit, ImageDetails},
+    images::{Commit, ImageDetails, is_unreachable},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    notice::Notices,
     settings::variable,
 };
 
 /// Docker 20.10 and Podman 4.
 pub(crate) const OLDEST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
-/// Committing a large image is one silent call.
-const TIMEOUT_SECONDS: u64 = 900;
+/// Committing a large image is one silent call. [`patience`] notices far sooner that an engine hangs.
+const TIMEOUT_SECONDS: u64 = 3600;
 
 /// A connection that is made when it is first needed: a command in a running sandbox never needs it.
+#[derive(Clone)]
 pub(crate) struct Engine {
+    shared: Arc<Shared>,
+    notices: Notices,
+}
+
+struct Shared {
     chosen: Option<String>,
+    configured: OnceLock<Option<String>>,
     /// Where [`Traits`] are kept between processes, as asking for them costs more than starting a container.
     cache: PathBuf,
     docker: OnceCell<Docker>,
     traits: OnceCell<Traits>,
 }
 
+/// Which engine holds a container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EngineIdentity {
+    pub id: String,
+    pub address: String,
+}
+
 /// What differs between engines and hosts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Traits {
+    /// Tells it from other engines, by whichever address it is reached.
+    pub id: String,
     pub podman: bool,
     pub version: String,
     pub api: String,
@@ -52,6 +72,9 @@ pub(crate) struct Traits {
     pub apparmor: bool,
     pub selinux: bool,
     pub cpus: i64,
+    pub memory: Option<u64>,
+    /// Its processor, as `uname -m` has it.
+    pub architecture: String,
     /// Each OCI runtime with its arguments.
     pub runtimes: BTreeMap<String, Vec<String>>,
     pub storage: Option<PathBuf>,
@@ -60,13 +83,34 @@ pub(crate) struct Traits {
 
 impl Engine {
     pub fn new(chosen: Option<String>, cache: PathBuf) -> Self {
-        Self { chosen, cache, docker: OnceCell::new(), traits: OnceCell::new() }
+        let shared = Shared {
+            chosen,
+            configured: OnceLock::new(),
+            cache,
+            docker: OnceCell::new(),
+            traits: OnceCell::new(),
+        };
+        Self { shared: Arc::new(shared), notices: Notices::default() }
     }
 
-    /// The one that was chosen, else `DOCKER_HOST` or the Docker context, else the first usual socket that answers.
+    /// The same connection, for a caller who is to hear that it is slow.
+    pub fn with_notices(self, notices: Notices) -> Self {
+        Self { notices, ..self }
+    }
+
+    /// The address that was chosen, else that of `DOCKER_HOST` or the Docker context. Nothing is contacted.
+    pub fn configured_address(&self) -> Option<&str> {
+        let look_up = || self.shared.chosen.clone().or_else(|| bollard::context::resolve_host("").ok());
+        self.shared.configured.get_or_init(look_up).as_deref().filter(|address| !address.is_empty())
+    }
+
+    pub async fn identity(&self) -> Result<EngineIdentity> {
+        Ok(EngineIdentity { id: self.traits().await?.id.clone(), address: self.address() })
+    }
+
+    /// The configured one, else the first usual socket that answers.
     pub fn address(&self) -> String {
-        let configured = self.chosen.clone().or_else(|| bollard::context::resolve_host("").ok());
-        let address = configured.filter(|address| !address.is_empty()).unwrap_or_else(|| {
+        let address = self.configured_address().map(String::from).unwrap_or_else(|| {
             let user = variable("XDG_RUNTIME_DIR")
                 .unwrap_or(format!("/run/user/{}", rustix::process::getuid().as_raw()));
             let usual = [
@@ -85,12 +129,12 @@ impl Engine {
     }
 
     async fn docker(&self) -> Result<&Docker> {
-        self.docker.get_or_try_init(|| self.connect()).await
+        self.shared.docker.get_or_try_init(|| self.connect()).await
     }
 
     /// Agrees on the API version by a ping: `/version` makes Docker run several programs.
     async fn connect(&self) -> Result<Docker> {
-        if let (None, Err(error)) = (&self.chosen, bollard::context::resolve_host("")) {
+        if let (None, Err(error)) = (&self.shared.chosen, bollard::context::resolve_host("")) {
             return Err(
                 Error::new(ErrorKind::EngineUnavailable, error.to_string()).fix("see `docker context ls`")
             );
@@ -100,7 +144,8 @@ impl Engine {
             return Err(elsewhere(&format!("napbox cannot use the engine at {address}")));
         }
         let probe = Docker::connect_with_host(&address).map_err(|error| self.unreachable(&error))?;
-        let offered = probe.ping_info().await.map_err(|error| self.unreachable(&error))?.api_version;
+        let offered =
+            self.greeting(probe.ping_info()).await?.map_err(|error| self.unreachable(&error))?.api_version;
         let version = offered.as_deref().and_then(|text| {
             let (major, minor) = text.split_once('.')?;
             Some(ClientVersion { major_version: major.parse().ok()?, minor_version: minor.parse().ok()? })
@@ -169,23 +214,25 @@ impl Engine {
             let metadata = self.socket().and_then(|socket| fs::metadata(socket).ok());
             let key = metadata
                 .map(|it| format!("{} {} {}.{}", self.address(), it.ino(), it.ctime(), it.ctime_nsec()));
-            let stored = fs::read(&self.cache)
+            let stored = fs::read(&self.shared.cache)
                 .ok()
                 .and_then(|json| serde_json::from_slice::<(String, Traits)>(&json).ok());
             if let Some((_, traits)) = stored.filter(|(stored, _)| Some(stored) == key.as_ref()) {
                 return Ok(traits);
             }
             let traits = self.probe().await?;
-            let _ = serde_json::to_vec(&(key, &traits)).map(|json| fs::write(&self.cache, json));
+            let _ = serde_json::to_vec(&(key, &traits)).map(|json| fs::write(&self.shared.cache, json));
             Ok(traits)
         };
-        self.traits.get_or_try_init(cached).await
+        self.shared.traits.get_or_try_init(cached).await
     }
 
     /// Asks the engine, past any cache.
     pub async fn probe(&self) -> Result<Traits> {
         let docker = self.docker().await?;
-        let (version, info) = tokio::try_join!(docker.version(), docker.info())
+        let (version, info) = self
+            .quick(async { tokio::try_join!(docker.version(), docker.info()) })
+            .await?
             .map_err(|error| self.failed("query the engine", error))?;
         let podman = version.components.iter().flatten().any(|component| component.name.contains("Podman"));
         let has = |name: &str| {
@@ -203,7 +250,18 @@ impl Engine {
             (_, true) if podman => false,
             _ => *supported == Some(false),
         });
+        // Podman makes up a new id for each answer, and two Dockers 20.10 on one host share theirs.
+        let own_id = if podman { &info.name } else { &info.id };
+        let id = [own_id, &info.docker_root_dir].map(|part| part.as_deref().unwrap_or_default()).join(" ");
+        let architecture = match info.architecture.as_deref().unwrap_or_default() {
+            "amd64" => "x86_64",
+            "arm64" => "aarch64",
+            other => other,
+        };
         Ok(Traits {
+            id,
+            architecture: architecture.into(),
+            memory: info.mem_total.and_then(|bytes| u64::try_from(bytes).ok()).filter(|bytes| *bytes > 0),
             podman,
             version: version.version.unwrap_or_default(),
             api: version.api_version.unwrap_or_default(),

@@ -5,12 +5,13 @@
 
 use std::{
     cell::{Cell as Counter, RefCell},
+    collections::HashMap,
     fs::{self, File},
     io::{self, BufRead, Read, Write},
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
 };
 
-use cap_std::fs::{Dir, OpenOptions, Permissions, PermissionsExt};
+use cap_std::fs::{Dir, MetadataExt, OpenOptions, Permissions, PermissionsExt};
 use napbox_watchdog::tree::MAX_DEPTH;
 use sha2::{Digest, Sha256};
 use tar::{Archive, Builder, EntryType, Header};
@@ -18,15 +19,16 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     Checkpoint, Fleet,
-    checkpoints::{FORMAT, MANIFEST, Manifest, PARTS},
+    checkpoints::{FORMAT, HAS_SHUT_FILES, MANIFEST, Manifest, PARTS, TAGS},
     images::Image,
     packages::custom_reference,
+    stored,
 };
 use crate::{
     engine::ImageDetails,
-    error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::open_folder,
-    spec::{Network, Size, Source, Spec, User, check_name},
+    error::{Doing, Error, ErrorKind, Result, on_own_thread},
+    sandbox::{Opened, open_folder, shuts_owner_out},
+    spec::{Network, Size, Source, Spec, User},
 };
 
 const ROOTFS: &str = "rootfs.tar";
@@ -42,7 +44,7 @@ impl Checkpoint {
     /// What an archive's `manifest.json` says, to look at before importing it.
     pub fn from_manifest(json: &[u8]) -> Result<Self> {
         parse_manifest(json)
-            .map(|manifest| manifest.checkpoint)
+            .map(Self::from)
             .map_err(|error| Error::invalid(format!("not a checkpoint's manifest: {error}")))
     }
 }
@@ -54,10 +56,13 @@ impl Fleet {
         let exported = async {
             let (mut manifest, rootfs, folder) =
                 (held.manifest()?, scratch.folder.join(ROOTFS), held.folder.clone());
-            manifest.checkpoint.tag = tag.into();
+            manifest.tag = tag.into();
             self.flatten(&manifest.image.id, &rootfs).await?;
-            blocking(move || pack(sink, &manifest, &rootfs, &folder).doing("write", "the archive".as_ref()))
-                .await
+            let _turn = self.turn_to_read(&held).await?;
+            on_own_thread(move || {
+                pack(sink, &manifest, &rootfs, &folder).doing("write", "the archive".as_ref())
+            })
+            .await
         };
         self.tidy(exported.await, scratch).await
     }
@@ -69,29 +74,38 @@ impl Fleet {
         source: impl Read + Send + 'static,
         tag: Option<&str>,
     ) -> Result<Checkpoint> {
-        tag.map(check_name).transpose()?;
+        tag.map(|tag| self.home().named(TAGS, tag)).transpose()?;
+        self.check_free_disk()?;
         let (held, limit) = (self.new_checkpoint().await?, self.settings().max_import);
         let imported = async {
-            let folder = open_folder(&held.folder)?;
-            let Manifest { mut checkpoint, image, .. } =
-                blocking(move || unpack(source, &folder, limit)).await?;
+            let folder = held.folder.clone();
+            let theirs = on_own_thread(move || unpack(source, &folder, limit)).await?;
+            let here = &self.engine().traits().await?.architecture;
+            if let Some(other) = theirs.architecture.as_ref().filter(|other| *other != here) {
+                let message =
+                    format!("the archive holds programs for {other:?}, and this engine runs {here}");
+                return Err(Error::invalid(message)
+                    .fix("import it on a host of its own kind, and move its files with `napbox cp`"));
+            }
             // Unless the user names it, an archive does not get to pick which checkpoint it replaces.
-            if tag.is_none() && self.checkpoints().iter().any(|it| it.tag == checkpoint.tag) {
-                return Err(Error::invalid(format!("a checkpoint is tagged {} already", checkpoint.tag))
+            if tag.is_none() && self.tags().contains(&theirs.tag) {
+                return Err(Error::invalid(format!("a checkpoint is tagged {} already", theirs.tag))
                     .fix("name a tag with --tag"));
             }
-            checkpoint.tag = tag.map_or(checkpoint.tag, String::from);
-            let (reference, rootfs) = (custom_reference(&held.key), held.folder.join(ROOTFS));
-            checkpoint.spec = self.disarm(checkpoint.spec, &reference);
-            check_name(&checkpoint.tag).and(checkpoint.spec.check())?;
+            let tag = tag.map_or(theirs.tag, String::from);
+            self.home().named(TAGS, &tag)?;
+            let reference = custom_reference(&held.key);
+            let spec = self.disarm(theirs.spec, &reference);
+            spec.check()?;
+            let rootfs = held.folder.join(ROOTFS);
             let file = tokio::fs::File::open(&rootfs).await.doing("read", &rootfs)?;
             self.engine().import(&reference, ReaderStream::with_capacity(file, 1 << 20)).await?;
             fs::remove_file(&rootfs).doing("remove", &rootfs)?;
             let id = self.engine().image(&reference).await?.map(|image| image.id).unwrap_or_default();
-            let env = image.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-            let manifest =
-                Manifest { format: FORMAT, checkpoint, image: Image::from(ImageDetails { id, env }) };
-            self.publish(&held, &manifest).await.map(|()| manifest.checkpoint)
+            let env = theirs.image.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            let image = Image::from(ImageDetails { id, env, layers: 1 });
+            let manifest = Manifest { format: FORMAT, tag, spec, image, ..theirs };
+            self.publish(&held, &manifest).await.map(|()| manifest.into())
         };
         self.tidy(imported.await, held).await
     }
@@ -133,13 +147,55 @@ fn pack(sink: impl Write, manifest: &Manifest, rootfs: &Path, folder: &Path) -> 
     let json = serde_json::to_vec_pretty(manifest)?;
     archive.append(&header(MANIFEST, json.len())?, &json[..])?;
     archive.append_path_with_name(rootfs, ROOTFS)?;
-    for part in PARTS.iter().filter(|part| folder.join(part).exists()) {
-        archive.append_dir_all(Path::new(FILES).join(part), folder.join(part))?;
+    let top = Dir::open_ambient_dir(folder, cap_std::ambient_authority())?;
+    for part in PARTS.iter().filter(|part| top.exists(part)) {
+        Packer { archive: &mut archive, folder, firsts: HashMap::new() }.add(&top, part.as_ref())?;
     }
     archive.get_mut().write_all(header(END, 64)?.as_bytes())?;
     let block = format!("{:\0<512}", digest.hex());
     archive.get_mut().write_all(block.as_bytes())?;
     archive.into_inner()?.flush()
+}
+
+/// Adds one part of a checkpoint to an archive.
+struct Packer<'a, W: Write> {
+    archive: &'a mut Builder<W>,
+    folder: &'a Path,
+    /// The first name in the archive of each file that has several, by inode.
+    firsts: HashMap<u64, PathBuf>,
+}
+
+impl<W: Write> Packer<'_, W> {
+    /// `path` is below the checkpoint's folder, and its last name is in `parent`.
+    fn add(&mut self, parent: &Dir, path: &Path) -> io::Result<()> {
+        let name = Path::new(path.file_name().unwrap_or_default());
+        let entry = Path::new(FILES).join(path);
+        let metadata = parent.symlink_metadata(name)?;
+        let mut header = Header::new_gnu();
+        header.set_metadata(&self.folder.join(path).symlink_metadata()?);
+        if metadata.is_file() && metadata.nlink() > 1 {
+            if let Some(first) = self.firsts.get(&metadata.ino()) {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                return self.archive.append_link(&mut header, &entry, first);
+            }
+            self.firsts.insert(metadata.ino(), entry.clone());
+        }
+        let opened = Opened::if_shut(parent, name, &metadata)?;
+        match &opened {
+            // This keeps holes, and reads the mode afresh.
+            None => self.archive.append_path_with_name(self.folder.join(path), &entry)?,
+            Some(_) if metadata.is_dir() => self.archive.append_data(&mut header, &entry, io::empty())?,
+            Some(_) => self.archive.append_data(&mut header, &entry, parent.open(name)?)?,
+        }
+        if metadata.is_dir() {
+            let folder = parent.open_dir(name)?;
+            for child in folder.entries()? {
+                self.add(&folder, &path.join(child?.file_name()))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The digest of what has passed, and how much more may be read: the tar reader buffers names and attributes whole.
@@ -176,11 +232,12 @@ impl<W: Write> Write for Tallied<'_, W> {
     }
 }
 
-/// Calls `visit` for each entry, having charged it to `room`.
+/// Calls `visit` for each entry, having charged to `room` the size that `size_of` gives it.
 fn walk(
     source: impl Read,
     tally: &Tally,
     room: &mut u64,
+    size_of: fn(&tar::Entry<'_, &mut dyn Read>) -> io::Result<u64>,
     mut visit: impl FnMut(&mut tar::Entry<'_, &mut dyn Read>) -> io::Result<()>,
 ) -> io::Result<()> {
     let (mut source, ration) = (io::BufReader::with_capacity(1 << 20, source), &tally.ration);
@@ -196,9 +253,14 @@ fn walk(
     let mut reader = Tallied(source, tally);
     for entry in Archive::new(&mut reader as &mut dyn Read).entries()? {
         let mut entry = entry?;
-        *room =
-            room.checked_sub(entry.size().saturating_add(ENTRY_COST)).ok_or(io::ErrorKind::FileTooLarge)?;
-        ration.set(entry.size() + MAX_METADATA);
+        // Holes cost nothing here, but a filesystem that has none would fill them.
+        if entry.size() > *room {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        *room = room
+            .checked_sub(size_of(&entry)?.saturating_add(ENTRY_COST))
+            .ok_or(io::ErrorKind::FileTooLarge)?;
+        ration.set(entry.size().saturating_add(MAX_METADATA));
         visit(&mut entry)?;
         io::copy(&mut entry, &mut io::sink())?;
         ration.set(MAX_METADATA);
@@ -208,23 +270,21 @@ fn walk(
 
 /// Reads a manifest, which may be anything.
 fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
-    #[derive(serde::Deserialize)]
-    struct Version {
-        format: u32,
-    }
-    match serde_json::from_slice(json)? {
-        Version { format: FORMAT } => Ok(serde_json::from_slice(json)?),
-        Version { format } => {
-            Err(io::Error::other(format!("it has format {format}, which needs a later napbox than this")))
-        }
-    }
+    stored::read(json, FORMAT).map_err(|problem| io::Error::other(problem.to_string()))
 }
 
-fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
+/// Holes take no room in the files that are placed here. The engine would fill those of a root filesystem.
+fn size_on_disk(entry: &tar::Entry<'_, &mut dyn Read>) -> io::Result<u64> {
+    let keeps_holes = entry.header().entry_type().is_gnu_sparse() && entry.path()?.starts_with(FILES);
+    if keeps_holes { entry.header().entry_size() } else { Ok(entry.size()) }
+}
+
+fn unpack(source: impl Read, top: &Path, limit: Size) -> Result<Manifest> {
+    let folder = &open_folder(top)?;
     let (mut manifest, mut ended, mut modes) = (None, false, Vec::new());
     let read = || {
         let tally = Tally::default();
-        walk(source, &tally, &mut limit.as_bytes(), |entry| {
+        walk(source, &tally, &mut limit.as_bytes(), size_on_disk, |entry| {
             let path = entry.path()?.into_owned();
             match (path.to_str(), &manifest) {
                 (Some(MANIFEST), None) if entry.size() <= MAX_METADATA => {
@@ -240,8 +300,8 @@ fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
                         .then_some(true)
                         .ok_or(io::Error::other("it is damaged: its digest does not match"))?;
                 }
-                _ if path == Path::new(FILES) => {}
-                _ => modes.extend(place(folder, &path, entry)?),
+                _ if path == Path::new(FILES) && entry.size() == 0 => {}
+                _ => modes.extend(place(folder, top, &path, entry)?),
             }
             Ok(())
         })?;
@@ -254,6 +314,7 @@ fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
             folder.open(ROOTFS).map_err(|_| io::Error::other("it has no rootfs.tar"))?,
             &Tally::default(),
             &mut limit.as_bytes(),
+            |entry| Ok(entry.size()),
             |_| Ok(()),
         )?;
         manifest.take().ok_or(io::Error::other("it has no manifest"))
@@ -271,9 +332,10 @@ fn unpack(source: impl Read, folder: &Dir, limit: Size) -> Result<Manifest> {
 /// Writes one entry of `files/PART/…` beneath that part. Returns a folder's mode, to be set afterwards.
 fn place(
     folder: &Dir,
+    top: &Path,
     path: &Path,
     entry: &mut tar::Entry<'_, &mut dyn Read>,
-) -> io::Result<Option<(&'static str, std::path::PathBuf, u32)>> {
+) -> io::Result<Option<(&'static str, PathBuf, u32)>> {
     let within = |part: &'static str| Some((part, path.strip_prefix(Path::new(FILES).join(part)).ok()?));
     let is_plain = |below: &Path| {
         below.components().all(|it| matches!(it, Component::Normal(_))) && below.iter().count() < MAX_DEPTH
@@ -283,11 +345,25 @@ fn place(
     };
     folder.create_dir_all(part)?;
     let (root, mode) = (folder.open_dir(part)?, entry.header().mode()? & 0o777);
+    if shuts_owner_out(mode, entry.header().entry_type().is_dir()) {
+        folder.create(HAS_SHUT_FILES)?;
+    }
     match entry.header().entry_type() {
         EntryType::Directory if below == Path::new("") => {}
         EntryType::Directory => return root.create_dir_all(below).map(|()| Some((part, below.into(), mode))),
         EntryType::Symlink => root.symlink_contents(entry.link_name()?.unwrap_or_default(), below)?,
-        EntryType::Regular | EntryType::GNUSparse => {
+        EntryType::Link => {
+            let first = entry.link_name()?.unwrap_or_default();
+            let outside = |_| io::Error::other(format!("the link {path:?} leads outside its folder"));
+            root.hard_link(first.strip_prefix(Path::new(FILES).join(part)).map_err(outside)?, &root, below)?;
+        }
+        EntryType::GNUSparse => {
+            // Only the reader's own unpacking leaves holes. It goes by a path, so it gets one of our choosing.
+            const INCOMING: &str = "incoming";
+            entry.unpack(top.join(INCOMING))?;
+            folder.rename(INCOMING, &root, below)?;
+        }
+        EntryType::Regular => {
             let mut file: File =
                 root.open_with(below, OpenOptions::new().write(true).create_new(true))?.into_std();
             io::copy(entry, &mut file)?;

@@ -3,17 +3,14 @@
 use std::{fs, time::Duration};
 
 use napbox_watchdog::{
-    control::{ControlFile, LIFELINE, PROXY, Phase, SOCKET},
+    control::{CgroupLimits, ControlFile, Phase, SOCKET, set_aside},
     protocol::{Reply, Request, Status, When},
-    rules::Rules,
 };
 use tokio::time::{Instant, sleep};
 
 use super::{
     Fleet,
     cell::{Cell, Role},
-    home::write_public,
-    host_network,
 };
 use crate::{
     engine::{RunState, elsewhere},
@@ -28,27 +25,58 @@ const READY_WITHIN: Duration = Duration::from_secs(60);
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 
 impl Fleet {
-    /// Starts a container that is not running, and returns once its watchdog listens.
-    pub(super) async fn boot(&self, cell: &Cell) -> Result<()> {
-        let (control, id) = (cell.control(), &cell.container.id);
+    /// Starts a container that is not running, and returns once its watchdog listens and has the limits that it should.
+    pub(super) async fn boot(&self, cell: &mut Cell) -> Result<()> {
+        let control = cell.control();
         let prepared = cell.clone();
         blocking(move || prepared.hand_over_files().and_then(|()| make_mount_points(&prepared))).await?;
-        cell.save_settings()?;
-        for stale in [control.join(Phase::NAME), control.join(SOCKET), cell.folder.join(VM_LINK).join(SOCKET)]
-        {
+        set_aside(&control.join(Phase::NAME));
+        set_aside(&cell.container_control().join(CgroupLimits::NAME));
+        for stale in [control.join(SOCKET), cell.folder.join(VM_LINK).join(SOCKET)] {
             let _ = fs::remove_file(stale);
         }
-        let proxy =
-            if cell.spec.network == Network::Filtered { Some(self.start_proxy(cell).await?) } else { None };
-        let started = self.start_until(id, || Phase::load(&control).is_ok()).await;
+        let is_filtered = cell.spec.network == Network::Filtered;
+        let proxy = if is_filtered { Some(self.start_proxy(cell).await?) } else { None };
+        let start = async {
+            self.save_settings(cell)?;
+            // A source that some workload can reach may have become a symlink since it was checked.
+            self.check_paths(&cell.spec)?;
+            self.start_until(&cell.container.id, cell.role != Role::Named, || Phase::load(&control).is_ok())
+                .await?;
+            let confirmed = async { self.check_paths(&cell.spec).and(self.confirm_limits(cell).await) }.await;
+            if confirmed.is_err() {
+                self.note_leftover(self.engine().stop(&cell.container.id).await);
+            }
+            confirmed
+        };
+        let started = start.await;
         if let (Err(_), Some(proxy)) = (&started, proxy) {
-            let _ = self.engine().remove(&proxy).await;
+            self.note_leftover(self.engine().remove(&proxy).await);
         }
-        started
+        cell.container.limited = started?;
+        Ok(())
     }
 
-    async fn start_until(&self, id: &str, is_ready: impl Fn() -> bool) -> Result<()> {
+    pub(super) fn save_settings(&self, cell: &Cell) -> Result<()> {
+        if cell.is_microvm() {
+            cell.vmm_settings()
+                .save(&cell.container_control())
+                .doing("write to", &cell.container_control())?;
+        }
+        let mut settings = cell.watchdog_settings();
+        settings.disk_context.keep_free = self.keep_free();
+        settings.pinned = self.pinned_mounts(&cell.spec)?;
+        settings.save(&cell.control()).doing("write to", &cell.control())
+    }
+
+    pub(super) async fn start_until(
+        &self,
+        id: &str,
+        removes_itself: bool,
+        is_ready: impl Fn() -> bool,
+    ) -> Result<()> {
         let result = async {
+            let attached = if removes_itself { Some(self.engine().attach(id).await?) } else { None };
             self.engine().start(id).await?;
             let (began, mut checked) = (Instant::now(), Instant::now());
             while !is_ready() {
@@ -56,7 +84,11 @@ impl Fleet {
                     checked = Instant::now();
                     let is_alive = self.engine().state(id).await? == RunState::Running;
                     if !is_alive && !is_ready() {
-                        return Err(self.explain_failed_start(id).await);
+                        let log = match attached {
+                            Some(log) => log,
+                            None => self.engine().log(id).await?,
+                        };
+                        return Err(failed_start(log.last_words().await));
                     }
                     if began.elapsed() > READY_WITHIN {
                         // Left running, it would only hold its memory until the deadlines.
@@ -81,41 +113,10 @@ impl Fleet {
         }
     }
 
-    async fn explain_failed_start(&self, id: &str) -> Error {
-        let words = self.engine().last_words(id).await.unwrap_or_else(|| "it left no message".into());
-        if words.contains("control folder") && !words.contains("Permission denied") {
-            return elsewhere(&words);
-        }
-        Error::new(ErrorKind::Engine, format!("the sandbox did not start: {words}"))
-            .fix("run `napbox doctor --deep`")
-    }
-
-    /// Returns the proxy's container, which lives until the watchdog that connects to it exits.
-    async fn start_proxy(&self, cell: &Cell) -> Result<String> {
-        let folder = cell.container_control().join(PROXY);
-        for stale in [LIFELINE, SOCKET] {
-            let _ = fs::remove_file(folder.join(stale));
-        }
-        self.rules(cell)?.save(&folder).doing("write to", &folder)?;
-        if let Some(server) = self.settings().dns {
-            write_public(&cell.kit().join("etc/resolv.conf"), format!("nameserver {server}\n"), 0o644)?;
-        }
-        let id = self.engine().create(self.proxy_blueprint(cell, self.empty_image().await?).await?).await?;
-        match self.start_until(&id, || folder.join(LIFELINE).exists()).await {
-            Ok(()) => Ok(id),
-            Err(error) => self.engine().remove(&id).await.and(Err(error)),
-        }
-    }
-
-    pub(super) fn rules(&self, cell: &Cell) -> Result<Rules> {
-        let (allow, deny) =
-            (cell.spec.allow.iter().cloned().collect(), cell.spec.deny.iter().cloned().collect());
-        Ok(Rules { allow, deny, mirrors: Vec::new(), upstream: host_network::upstream_proxy()? })
-    }
-
     /// Asks the watchdog to stop, and returns once it has exited; or with its status, if `when` does not hold.
     /// The engine may take a moment longer to notice.
     pub(super) async fn halt(&self, cell: &Cell, when: When) -> Result<Option<Status>> {
+        self.check_engine(cell).await?;
         match self.link(cell).ask(&Request::Stop(when)).await {
             Ok(Some((Reply::Status(status), _))) => return Ok(Some(status)),
             Ok(Some((Reply::Stopping, mut connection))) => {
@@ -167,14 +168,19 @@ impl Fleet {
     }
 }
 
-impl Cell {
-    pub fn save_settings(&self) -> Result<()> {
-        if self.is_microvm() {
-            self.vmm_settings()
-                .save(&self.container_control())
-                .doing("write to", &self.container_control())?;
-        }
-        self.watchdog_settings().save(&self.control()).doing("write to", &self.control())
+fn failed_start(last_words: Option<String>) -> Error {
+    let error = |cause: &str| Error::new(ErrorKind::Engine, format!("the sandbox did not start: {cause}"));
+    let Some(words) = last_words else {
+        return error("it ended without a word")
+            .fix("see the engine's own log, and raise --memory if that is low");
+    };
+    let is_about_the_folder = words.contains("find the control folder")
+        || words.contains("read the control folder")
+        || words.contains("another container");
+    if is_about_the_folder && !words.contains("Permission denied") {
+        elsewhere(&words)
+    } else {
+        error(&words)
     }
 }
 
@@ -183,7 +189,7 @@ fn make_mount_points(cell: &Cell) -> Result<()> {
     for mount in &cell.spec.mounts {
         for (inside, on_host) in [(WORKSPACE, cell.workspace()), (HOME, cell.home())] {
             if let (Ok(below), Some(on_host)) = (mount.target.strip_prefix(inside), on_host) {
-                let folder = Workspace::at(on_host, None)?;
+                let folder = Workspace::at(on_host)?;
                 match folder.stat(below) {
                     Ok(_) => {}
                     Err(_) if mount.source.is_dir() => folder.mkdir(below)?,

@@ -1,39 +1,29 @@
 //! Running package managers. Each runs in a sandbox of its own, which holds none of the user's files, reaches
 //! only public addresses and the manager's mirrors, and ends with its caller.
 //!
-//! The host's certificates are mounted and its logins belong to one command, so neither enters an image.
+//! The host's certificates are mounted, and its logins stay with the proxy, so neither enters an image.
 
-use std::{
-    collections::VecDeque,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Duration};
 
-use napbox_watchdog::{
-    control::{ControlFile, GATE, PROXY},
-    rules::{Host, Rules},
-};
-
+use napbox_watchdog::control::GATE;
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    Fleet, Lease, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
-    cell::{Cell, Role},
-    home::SPARES,
-    host_network::{Indexes, urls_in},
+    Fleet, Lease,
+    cell::{Cell, Provisions, Role},
     images::{INSTALL_SYSTEM, Image, MODULES},
     isolation::Level,
     owner::Owner,
 };
 use crate::{
-    engine::{Blueprint, Commit},
     error::{Doing, Error, ErrorKind, Result},
     notice::Task,
-    sandbox::{Command, Event},
-    spec::{Cpus, Isolation, Manager, Network, Size, Source, Spec, WORKSPACE},
+    sandbox::{Command, Event, Exit},
+    spec::{Cpus, Isolation, Manager, Network, Size, Source, Spec},
 };
 
-const LIST_MIRRORS: &str = include_str!("../../images/list-mirrors.sh");
+/// The status by which a layer's script says that it found nothing to do.
+const UNCHANGED: i32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// How much of a package manager's output an error shows.
 const LAST_LINES: usize = 20;
@@ -56,7 +46,6 @@ pub(super) struct Layer<'a> {
 pub(super) struct Workshop {
     pub cell: Cell,
     pub lease: Lease,
-    indexes: Indexes,
     task: Task,
 }
 
@@ -69,10 +58,11 @@ impl Fleet {
         title: String,
     ) -> Result<Workshop> {
         let task = self.notices.begin(title);
-        let cpus = u16::try_from(self.engine().traits().await?.cpus.clamp(1, 4)).unwrap_or(1);
+        let traits = self.engine().traits().await?;
+        let cpus = u16::try_from(traits.cpus.clamp(1, 4)).unwrap_or(1);
         let spec = Spec {
             source: Source::Image(image.id.clone()),
-            memory: Size::gib(4),
+            memory: Size::gib(4).min(Size::bytes(traits.memory.unwrap_or(u64::MAX))),
             cpus: Cpus::whole(cpus),
             pids: 1024,
             grace: Duration::ZERO.into(),
@@ -92,25 +82,17 @@ impl Fleet {
             Manager::System => (Role::Builder, Owner::ROOT),
             _ => (Role::Installer, user),
         };
+        self.check_free_disk()?;
+        let indexes = Some(Arc::new(self.indexes(manager).await?));
+        let provisions = Provisions { indexes, ..Provisions::new(image, installs) };
         let (cell, lease) =
-            self.launch(self.reserve(role, manager.as_str())?, spec, (image, owner), installs).await?;
-        let workshop = Workshop { cell, lease, indexes: Indexes::of_host(manager), task };
-
-        // The managers are asked before any package's code has run, so no package can add a mirror.
-        let ask = Command::new(["sh", "-c", LIST_MIRRORS, "sh", manager.as_str()]).cwd("/");
-        let answer = workshop.lease.spawn(&workshop.with_indexes(ask)).await?.collect().await?;
-        let mirrors = urls_in(&answer.stdout_text())
-            .into_iter()
-            .filter_map(|url| Some((Host::with_port(url.host_str()?)?.0, url.port_or_known_default()?)));
-        let (rules, folder) = (
-            Rules { mirrors: mirrors.collect(), ..self.rules(&workshop.cell)? },
-            workshop.cell.container_control().join(PROXY),
-        );
-        rules.save(&folder).doing("write to", &folder).map(|()| workshop)
+            self.launch(self.reserve(role, manager.as_str())?, spec, owner, provisions).await?;
+        Ok(Workshop { cell, lease, task })
     }
 
     /// Builds `reference` from `parent`. It is tagged only if the script succeeds.
     pub(super) async fn build(&self, parent: Image, layer: Layer<'_>, reference: &str) -> Result<()> {
+        self.check_commits().await?;
         let modules = layer.modules.map(|added| [parent.modules.clone(), added].concat());
         let workshop = self
             .workshop(
@@ -122,9 +104,13 @@ impl Fleet {
             .await?;
         let built = async {
             let script = format!("{INSTALL_SYSTEM}\n{}", layer.script);
-            workshop
-                .run(Command::new(["sh", "-c", &script, "sh"].into_iter().chain(layer.arguments)).cwd("/"))
-                .await?;
+            let command =
+                Command::new(["sh", "-c", &script, "sh"].into_iter().chain(layer.arguments)).cwd("/");
+            let finished = workshop.watch(command).await?;
+            if finished.exit.exit_code == UNCHANGED && self.engine().image(reference).await?.is_some() {
+                return Ok(());
+            }
+            workshop.check(finished)?;
             let env = layer
                 .env
                 .into_iter()
@@ -142,62 +128,18 @@ impl Fleet {
             self.commit(workshop.lease.container(), reference, env.collect()).await
         };
         let built = built.await;
-        built.and(workshop.lease.release().await)
+        self.note_leftover(workshop.lease.release().await);
+        built
     }
 }
 
-impl Fleet {
-    /// Writes an image's files as one flat tar archive.
-    pub(super) async fn flatten(&self, image: &str, path: &Path) -> Result<()> {
-        let file = tokio::io::BufWriter::with_capacity(
-            1 << 20,
-            tokio::fs::File::create(path).await.doing("make", path)?,
-        );
-        self.with_container(image, |id| async move { self.engine().export(&id, file).await }).await
-    }
-
-    /// Lends `work` a container of `image` that is never started, as engines get at an image's files only so.
-    async fn with_container<F: Future<Output = Result<()>>>(
-        &self,
-        image: &str,
-        work: impl FnOnce(String) -> F,
-    ) -> Result<()> {
-        let (role, name, _lock) = self.reserve(Role::Builder, "files")?;
-        let blueprint = Blueprint {
-            name: self.container_name(&name, role.as_str()),
-            image: image.into(),
-            entrypoint: vec!["/never-started".into()],
-            labels: self.labels(&name, role),
-            ..Blueprint::default()
-        };
-        let done = async {
-            let id = self.engine().create(blueprint).await?;
-            work(id.clone()).await.and(self.engine().remove(&id).await)
-        };
-        done.await.and(self.home().discard(&self.home().path(SPARES, &name)).await)
-    }
-
-    /// An engine cannot drop a container's labels from its image, only empty them. That is enough to keep
-    /// containers that others make from it out of our scope.
-    pub(super) async fn commit(&self, container: &str, reference: &str, env: Vec<String>) -> Result<()> {
-        let labels = [SCOPE_LABEL, NAME_LABEL, ROLE_LABEL, SPEC_LABEL]
-            .map(|label| (label.into(), String::new()))
-            .into();
-        self.engine().commit(container, Commit { reference: reference.into(), env, labels }).await
-    }
+/// How a command ended, and its last lines.
+struct Finished {
+    exit: Exit,
+    lines: Vec<String>,
 }
 
 impl Workshop {
-    fn with_indexes(&self, command: Command) -> Command {
-        self.indexes.variables.iter().fold(command, |mut command, (name, value)| {
-            command
-                .launch
-                .secrets
-                .extend(urls_in(value).iter().filter_map(|url| url.password().map(String::from)));
-            command.env(name, value)
-        })
-    }
-
     /// The files that a guest has added to its root or changed there, as a tar archive.
     async fn changes(&self) -> Result<tokio::fs::File> {
         let script = format!("cd {GATE}/changes && find . -type c -delete && tar -c --owner=0 --group=0 .");
@@ -227,27 +169,23 @@ impl Workshop {
         tokio::fs::File::open(&path).await.doing("read", &path)
     }
 
-    /// Runs a command that downloads, and so may log in to the host's indexes.
-    pub async fn fetch(&self, command: Command) -> Result<()> {
-        let logins = self.indexes.secrets.iter();
-        self.run(logins.fold(self.with_indexes(command.cwd(WORKSPACE)), |command, (name, value)| {
-            command.secret(name, value)
-        }))
-        .await
+    /// Runs a command. If it fails, the error holds its last lines.
+    pub async fn run(&self, command: Command) -> Result<()> {
+        self.check(self.watch(command).await?)
     }
 
-    /// Runs a command, showing its output as progress. If it fails, the error holds its last lines.
-    pub async fn run(&self, command: Command) -> Result<()> {
-        let failed = |message: String| {
-            Error::new(ErrorKind::InstallFailed, format!("{} failed{message}", self.task.title()))
-        };
-        let mut process = self
-            .lease
-            .spawn(&command.timeout(TIMEOUT))
-            .await
-            .map_err(|error| failed(format!(": {error}")))?;
+    fn failure(&self, detail: &str) -> Error {
+        Error::new(ErrorKind::InstallFailed, format!("{} failed{detail}", self.task.title()))
+    }
+
+    /// Runs a command, showing its output as progress.
+    async fn watch(&self, command: Command) -> Result<Finished> {
+        let spawned = self.lease.spawn(&command.timeout(TIMEOUT)).await;
+        let mut process = spawned.map_err(|error| self.failure(&format!(": {error}")))?;
+        // The way out that the proxy names for a refusal is not one for an install.
         process.epilogue = None;
-        let (mut lines, mut exit) = (VecDeque::new(), None);
+        let mut lines = VecDeque::new();
+        let mut exit = Exit::default();
         while let Some(event) = process.next().await? {
             match event {
                 Event::Stdout(bytes) | Event::Stderr(bytes) => {
@@ -258,11 +196,17 @@ impl Workshop {
                     }
                     lines.drain(..lines.len().saturating_sub(LAST_LINES));
                 }
-                Event::Exit(end) => exit = Some(end),
+                Event::Exit(end) => exit = end,
                 Event::Gap(_) => {}
             }
         }
-        let Some(exit) = exit.filter(|exit| !exit.success()) else { return Ok(()) };
+        Ok(Finished { exit, lines: lines.into() })
+    }
+
+    fn check(&self, Finished { exit, lines }: Finished) -> Result<()> {
+        if exit.success() {
+            return Ok(());
+        }
         let limit = if exit.oom_killed {
             ", out of memory"
         } else if exit.timed_out {
@@ -270,6 +214,6 @@ impl Workshop {
         } else {
             ""
         };
-        Err(failed(format!(" (exit code {}{limit}):\n{}", exit.exit_code, Vec::from(lines).join("\n"))))
+        Err(self.failure(&format!(" (exit code {}{limit}):\n{}", exit.exit_code, lines.join("\n"))))
     }
 }

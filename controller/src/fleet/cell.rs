@@ -1,6 +1,6 @@
 //! A container together with its folders on the host. Named sandboxes, spares and builders are all cells.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use napbox_watchdog::{
     control::{PROXY, wall_clock},
@@ -9,9 +9,10 @@ use napbox_watchdog::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, home::make_folder, images::Image, owner::Owner, random_id};
+use super::{Fleet, home::make_folder, images::Image, indexes::Indexes, owner::Owner, random_id};
 use crate::{
-    error::{Doing, Error, ErrorKind, Result, blocking},
+    engine::EngineIdentity,
+    error::{Doing, Result, blocking},
     sandbox::{Copier, Link, open_folder},
     spec::{Network, Spec, keywords},
 };
@@ -53,7 +54,28 @@ pub(crate) struct Container {
     pub limited: bool,
     /// Since the Unix epoch.
     pub created: Duration,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub expires: Option<Duration>,
+    /// Where it is. Records of 0.1 do not say.
+    #[serde(default)]
+    pub engine: Option<EngineIdentity>,
+}
+
+/// What a new container is made of, besides its spec.
+#[derive(Clone)]
+pub(super) struct Provisions {
+    pub image: Image,
+    /// Folders of pip and npm packages.
+    pub installs: Vec<PathBuf>,
+    /// Whether the image is a checkpoint's, whose temporary folders may hold the user's files.
+    pub is_checkpoint: bool,
+    pub indexes: Option<Arc<Indexes>>,
+}
+
+impl Provisions {
+    pub fn new(image: Image, installs: Vec<PathBuf>) -> Self {
+        Self { image, installs, is_checkpoint: false, indexes: None }
+    }
 }
 
 impl Container {
@@ -69,6 +91,8 @@ pub(crate) struct Cell {
     pub folder: PathBuf,
     pub spec: Spec,
     pub container: Container,
+    /// For one that runs a package manager: the mirrors and logins that its proxy gets.
+    pub indexes: Option<Arc<Indexes>>,
 }
 
 pub(super) const KIT_PREFIX: &str = "kit-";
@@ -132,50 +156,18 @@ impl Cell {
 
 impl Fleet {
     pub(super) fn link(&self, cell: &Cell) -> Link {
-        Link::new(&self.shared.wires, cell.control(), &cell.container.id)
+        self.link_to(cell.control(), &cell.container.id)
+    }
+
+    /// For a clean-up whose failure must not hide the result of the work itself.
+    pub(crate) fn note_leftover(&self, cleanup: Result<()>) {
+        if let Err(error) = cleanup {
+            self.notices.warn(format!("left for the next sweep: {error}"));
+        }
     }
 
     pub(super) fn container_name(&self, name: &str, generation: &str) -> String {
         format!("napbox-{}-{name}-{generation}", &self.home().scope()[..6])
-    }
-
-    /// Checks what can be known before any image is fetched or anything is made.
-    pub(super) async fn admit(&self, spec: &Spec) -> Result<Owner> {
-        self.check_level(spec).await?;
-        let traits = self.engine().traits().await?;
-        if !traits.unenforced.is_empty() && !self.settings().no_limits {
-            let cause = match (traits.rootless, traits.cgroup_v2) {
-                (true, false) => "a rootless engine has no cgroups under cgroup v1",
-                (true, true) => "those cgroup controllers are not delegated to this user",
-                (false, _) => "the kernel lacks those cgroup controllers",
-            };
-            let limits = traits.unenforced.join(", ");
-            return Err(Error::new(
-                ErrorKind::LimitsUnavailable,
-                format!("cannot enforce limits on {limits}: {cause}"),
-            )
-            .fix("see `napbox doctor`, or set NAPBOX_NO_LIMITS=1 to run without them"));
-        }
-        if i64::from(spec.cpus.millis()) > traits.cpus * 1000 {
-            return Err(Error::invalid(format!(
-                "{} CPUs were asked for, and the engine has {}",
-                spec.cpus, traits.cpus
-            ))
-            .fix("lower --cpus"));
-        }
-        if let Some(least) = self.settings().min_free_disk
-            && let free = self.home().free_space()?
-            && free < least
-        {
-            let message = format!(
-                "only {} is free under the state folder, and min_free_disk is {least}",
-                free.rounded()
-            );
-            return Err(
-                Error::new(ErrorKind::HostFull, message).fix("free space with `napbox sweep` or `napbox rm`")
-            );
-        }
-        Owner::of(spec, traits)
     }
 
     /// Makes a cell's folders and its container, and does not start it. On failure the new kit is gone again.
@@ -184,8 +176,8 @@ impl Fleet {
         role: Role,
         (name, folder): (&str, PathBuf),
         spec: Spec,
-        (image, owner): (Image, Owner),
-        packages: Vec<PathBuf>,
+        owner: Owner,
+        provisions: Provisions,
     ) -> Result<Cell> {
         let (created, limited) = (wall_clock(), self.limits(&spec).await?.is_some());
         let expires = spec.lifetime.duration().map(|lifetime| created + lifetime);
@@ -194,16 +186,18 @@ impl Fleet {
             id: String::new(),
             generation,
             protocol: VERSION,
-            image,
+            engine: Some(self.engine().identity().await?),
+            image: provisions.image.clone(),
             owner,
             limited,
             created,
             expires,
         };
-        let mut cell = Cell { role, name: name.into(), folder, spec, container };
+        let mut cell =
+            Cell { role, name: name.into(), folder, spec, container, indexes: provisions.indexes.clone() };
         let (fleet, draft) = (self.clone(), cell.clone());
         let made = async {
-            blocking(move || draft.make_folders().and_then(|()| fleet.pack_kit(&draft, &packages))).await?;
+            blocking(move || draft.make_folders().and_then(|()| fleet.pack_kit(&draft, &provisions))).await?;
             let blueprint = self.blueprint(&cell).await?;
             self.engine()
                 .create(if cell.is_microvm() {
@@ -215,7 +209,10 @@ impl Fleet {
         };
         match made.await {
             Ok(id) => cell.container.id = id,
-            Err(error) => return self.home().discard(&cell.kit()).await.and(Err(error)),
+            Err(error) => {
+                self.note_leftover(self.home().discard(&cell.kit()).await);
+                return Err(error);
+            }
         }
         Ok(cell)
     }

@@ -14,17 +14,19 @@ use napbox_watchdog::protocol::{Reply, Request};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Created, Fleet, Mode, Outcome,
+    Fleet,
     cell::Cell,
-    home::{Lock, SANDBOXES, make_folder, names_in, save_json},
+    home::{Lock, SANDBOXES, make_folder, names_in, save_json, sync_tree, write_public},
     images::Image,
+    kit::{TEMPORARY, VAR_TMP},
     packages::custom_reference,
     random_id,
+    stored::{self, StoredSpec, unknown_spec},
 };
 use crate::{
     error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{Command, Connection, Copier, Process, open_folder, remove_tree, unexpected},
-    spec::{Isolation, Options, Spec, check_name},
+    sandbox::{Command, Connection, Copier, Process, Purpose, open_folder, remove_tree, split, unexpected},
+    spec::{Isolation, Spec},
 };
 
 pub(super) const CHECKPOINTS: &str = "checkpoints";
@@ -32,9 +34,12 @@ pub(super) const TAGS: &str = "tags";
 pub(super) const MANIFEST: &str = "manifest.json";
 pub(super) const FORMAT: u32 = 1;
 /// The folders that a checkpoint holds beside its image.
-pub(super) const PARTS: [&str; 4] = ["workspace", "home", "tmp", "packages"];
-/// In a sandbox's folder: the key of the checkpoint that it was made from.
-const ORIGIN: &str = "origin";
+pub(super) const PARTS: [&str; 5] = ["workspace", "home", "tmp", "var-tmp", PACKAGES_PART];
+pub(super) const PACKAGES_PART: &str = "packages";
+/// A checkpoint has this file if a reader has to change modes in it for a moment, and so cannot share it.
+pub(super) const HAS_SHUT_FILES: &str = "has-shut-files";
+/// Each checkpoint of a restored sandbox adds a layer, and Docker allows 125. From here on the image is made flat.
+const MOST_LAYERS: usize = 60;
 
 /// A saved sandbox.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,14 +54,30 @@ pub struct Checkpoint {
     pub created_at: String,
     /// The spec that a sandbox made from it starts with.
     pub spec: Spec,
+    /// Why it cannot be used, if so. The other fields then say nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub format: u32,
-    #[serde(flatten)]
-    pub checkpoint: Checkpoint,
+    pub tag: String,
+    pub sandbox: String,
+    pub created_at: String,
+    #[serde(with = "StoredSpec")]
+    pub spec: Spec,
     pub image: Image,
+    /// The processor that its programs are for. Checkpoints of 0.1 do not say.
+    #[serde(default)]
+    pub architecture: Option<String>,
+}
+
+impl From<Manifest> for Checkpoint {
+    fn from(manifest: Manifest) -> Self {
+        let Manifest { tag, sandbox, created_at, spec, .. } = manifest;
+        Self { tag, sandbox, created_at, spec, problem: None }
+    }
 }
 
 /// A checkpoint's folder, locked against a sweep.
@@ -74,45 +95,64 @@ impl Held {
 
 fn read_manifest(folder: &Path) -> Result<Manifest> {
     let path = folder.join(MANIFEST);
-    fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?)).doing("read", &path)
+    stored::read(&fs::read(&path).doing("read", &path)?, FORMAT).map_err(|problem| {
+        Error::invalid(format!("cannot read {}: {problem}", path.display()))
+            .fix("mend that file, or remove the checkpoint")
+    })
 }
 
 /// Copies each `(source, part)` into `folder`. Packages never change, so theirs are links.
-fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
+pub(super) fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
     let into = open_folder(folder)?;
-    parts.iter().filter(|(source, _)| source.exists()).try_for_each(|(source, part)| {
-        let copier = Copier { owner, link: *part == "packages", heartbeat: None };
-        copier.copy(&open_folder(source)?, ".".as_ref(), &into, part.as_ref()).doing("copy", source)
-    })
+    for (source, part) in parts.iter().filter(|(source, _)| source.exists()) {
+        let purpose = if *part == PACKAGES_PART { Purpose::Sharing } else { Purpose::Staging };
+        let copier = Copier { owner, purpose, progress: None };
+        let (parent, name) = split(source);
+        let copied = copier.copy(&open_folder(parent)?, name, &into, part.as_ref()).doing("copy", source)?;
+        if copied.has_shut_files {
+            write_public(&folder.join(HAS_SHUT_FILES), "", 0o644)?;
+        }
+    }
+    Ok(())
 }
 
 impl Fleet {
     /// Saves a sandbox under `tag`. Its processes are held still meanwhile, and then carry on. An older
     /// checkpoint of that tag stays until the new one is whole.
     pub async fn checkpoint(&self, name: &str, tag: &str) -> Result<Checkpoint> {
-        check_name(tag)?;
+        self.home().named(TAGS, tag)?;
+        self.check_free_disk()?;
         let held = self.new_checkpoint().await?;
         let saved = async {
             let manifest = self.capture(name, tag, &held).await?;
-            self.publish(&held, &manifest).await.map(|()| manifest.checkpoint)
+            self.publish(&held, &manifest).await.map(|()| manifest.into())
         };
         self.tidy(saved.await, held).await
     }
 
-    /// Every checkpoint, by tag.
+    /// Every checkpoint, by tag. One that cannot be read has a [`Checkpoint::problem`].
     pub fn checkpoints(&self) -> Vec<Checkpoint> {
-        let read = |tag: String| {
-            Some(Checkpoint {
-                tag: tag.clone(),
-                ..read_manifest(&self.home().path(TAGS, &tag)).ok()?.checkpoint
+        let describe = |tag: String| {
+            self.find_checkpoint(&tag).unwrap_or_else(|error| Checkpoint {
+                tag,
+                sandbox: String::new(),
+                created_at: String::new(),
+                spec: unknown_spec(),
+                problem: Some(error.to_string()),
             })
         };
-        self.home().names(TAGS).into_iter().filter(|tag| check_name(tag).is_ok()).filter_map(read).collect()
+        self.tags().into_iter().map(describe).collect()
+    }
+
+    pub(crate) fn tags(&self) -> Vec<String> {
+        self.home().names(TAGS).into_iter().filter(|tag| self.key_of(tag).is_some()).collect()
     }
 
     /// The checkpoint with this tag.
     pub fn find_checkpoint(&self, tag: &str) -> Result<Checkpoint> {
-        self.checkpoints().into_iter().find(|it| it.tag == tag).ok_or_else(|| untagged(tag))
+        let folder = self.home().named(TAGS, tag)?;
+        self.key_of(tag).ok_or_else(|| untagged(tag))?;
+        Ok(Checkpoint { tag: tag.into(), ..read_manifest(&folder)?.into() })
     }
 
     /// Removes a checkpoint. Sandboxes that were made from it are not affected.
@@ -122,103 +162,15 @@ impl Fleet {
         self.tidy(removed, held).await
     }
 
-    /// Makes the sandbox `name` from a checkpoint, with `options` laid over its spec. If that sandbox exists
-    /// and came from this checkpoint, it is reused as it is now; any other is an error, unless `replace`.
-    pub async fn restore(&self, name: &str, tag: &str, options: &Options, replace: bool) -> Result<Created> {
-        let (folder, source) = (self.home().sandbox(name)?, self.hold(tag).await?);
-        if !replace && fs::read_to_string(folder.join(ORIGIN)).is_ok_and(|key| key == source.key) {
-            return self.converge(name, options, Mode::Amend, false).await;
-        }
-        let manifest = source.manifest()?;
-        let spec = self.spec_from(&manifest, options).await?;
-        if !replace {
-            self.check_unused(name).await?;
-        }
-        let (owner, copy) = (self.admit(&spec).await?.on_host(), self.new_checkpoint().await?);
-        let made = async {
-            let (parts, folder) = (PARTS.map(|part| (source.folder.join(part), part)), copy.folder.clone());
-            blocking(move || copy_parts(&parts, &folder, owner)).await?;
-            self.adopt(name, &copy, (spec, &manifest), replace).await
-        };
-        let created = self.tidy(made.await, copy).await?;
-        fs::write(folder.join(ORIGIN), &source.key).doing("write to", &folder).map(|()| created)
-    }
-
-    /// Makes `new` an independent copy of a sandbox's files and spec. The original's processes carry on.
-    pub async fn fork(&self, name: &str, new: &str) -> Result<Created> {
-        self.check_unused(new).await?;
-        let held = self.new_checkpoint().await?;
-        let made = async {
-            let manifest = self.capture(name, "", &held).await?;
-            let spec = self.spec_from(&manifest, &Options::new()).await?;
-            self.adopt(new, &held, (spec, &manifest), false).await
-        };
-        self.tidy(made.await, held).await
-    }
-
-    async fn spec_from(&self, manifest: &Manifest, options: &Options) -> Result<Spec> {
-        if options.source().is_some() || options.workspace.is_some() || !options.install.is_empty() {
-            return Err(Error::invalid("a checkpoint brings its own image, packages and workspace")
-                .fix("make the sandbox first, and change it with `napbox update`"));
-        }
-        let emulated = self.settings().emulate_microvm;
-        self.resolve(&self.anchored(options)?, Spec { emulated, ..manifest.checkpoint.spec.clone() }).await
-    }
-
-    async fn check_unused(&self, name: &str) -> Result<()> {
-        match self.read_record(name).await {
-            Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error),
-            Ok(_) => Err(taken(name)),
-        }
-    }
-
-    /// Makes a sandbox of the files in `held`, which it takes away.
-    async fn adopt(
-        &self,
-        name: &str,
-        held: &Held,
-        (spec, manifest): (Spec, &Manifest),
-        replace: bool,
-    ) -> Result<Created> {
-        let (folder, _lock) = (self.home().sandbox(name)?, self.home().lock(SANDBOXES, name).await?);
-        match self.record(name).await? {
-            Some(_) if !replace => return Err(taken(name)),
-            Some(record) => {
-                if let Some(old) = self.cell(name, &record) {
-                    self.halt_for_rebuild(&old, false, &["it is to be replaced".into()]).await?;
-                }
-                self.erase(name).await?;
-            }
-            None => self.home().discard(&folder).await?,
-        }
-        // All files arrive in one step, so a kill never leaves a sandbox with half of them.
-        let staged = held.folder.join("staged");
-        make_folder(&staged, 0o755)?;
-        for part in PARTS[..3].iter().filter(|part| held.folder.join(part).exists()) {
-            fs::rename(held.folder.join(part), staged.join(part)).doing("move", &held.folder)?;
-        }
-        super::record::Record::new(spec.clone(), None).save(&staged)?;
-        fs::rename(&staged, self.home().prepare(SANDBOXES, name)?).doing("make", &folder)?;
-        make_folder(&held.folder.join("packages"), 0o755)?;
-        let cell = self
-            .rebuild(
-                name,
-                None,
-                spec,
-                (manifest.image.clone(), Some(held.folder.join("packages"))),
-                false,
-                &[],
-            )
-            .await?;
-        Ok(self.announce((cell, Outcome::Created, Vec::new())))
-    }
-
     /// Saves the sandbox's image and files into `held`.
-    async fn capture(&self, name: &str, tag: &str, held: &Held) -> Result<Manifest> {
+    pub(super) async fn capture(&self, name: &str, tag: &str, held: &Held) -> Result<Manifest> {
         let (folder, _lock) = (self.home().sandbox(name)?, self.home().lock(SANDBOXES, name).await?);
         let (record, reference) = (self.existing_record(name).await?, custom_reference(&held.key));
         let mut cell = self.cell(name, &record);
+        if let Some(cell) = &cell {
+            self.check_engine(cell).await?;
+            self.check_commits().await?;
+        }
         if let Some(it) = &cell
             && self.engine().state(&it.container.id).await? == crate::engine::RunState::Gone
         {
@@ -230,21 +182,22 @@ impl Fleet {
         ];
         let (image, frozen) = match &cell {
             Some(cell) => {
-                parts.extend([(cell.kit().join("packages"), "packages"), (cell.kit().join("tmp"), "tmp")]);
+                parts.push((cell.kit().join(PACKAGES_PART), PACKAGES_PART));
+                parts.extend(TEMPORARY.map(|it| (cell.kit().join(it.part), it.part)));
                 self.check_visible(cell).await?;
                 (cell.container.image.clone(), self.freeze(cell).await?)
             }
             None => {
-                let (image, installs) =
+                let provisions =
                     self.provisions(&record.spec, self.base_image(&record.spec.source).await?).await?;
-                parts.extend(installs.into_iter().map(|install| (install, "packages")));
-                (image, None)
+                parts.extend(provisions.installs.into_iter().map(|install| (install, PACKAGES_PART)));
+                (provisions.image, None)
             }
         };
         let save_root = async {
             // A microVM's root is its image, unchanged.
             match cell.as_ref().filter(|cell| cell.spec.isolation != Isolation::Microvm) {
-                Some(cell) => self.commit(&cell.container.id, &reference, Vec::new()).await,
+                Some(cell) => self.save_root(cell, &reference).await,
                 None => self.engine().tag(&image.id, &reference).await,
             }
         };
@@ -261,13 +214,23 @@ impl Fleet {
         }
         let id = self.engine().image(&reference).await?.map(|image| image.id).unwrap_or_default();
         let created_at = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let checkpoint = Checkpoint {
+        Ok(Manifest {
+            format: FORMAT,
             tag: tag.into(),
             sandbox: name.into(),
             created_at,
             spec: Spec { workspace: None, ..record.spec },
-        };
-        Ok(Manifest { format: FORMAT, checkpoint, image: Image { id, ..image } })
+            image: Image { id, ..image },
+            architecture: Some(self.engine().traits().await?.architecture.clone()),
+        })
+    }
+
+    async fn save_root(&self, cell: &Cell, reference: &str) -> Result<()> {
+        let layers = self.engine().image(&cell.container.image.id).await?.map_or(0, |image| image.layers);
+        if layers >= MOST_LAYERS {
+            return self.engine().squash(&cell.container.id, reference).await;
+        }
+        self.commit(&cell.container.id, reference, Vec::new()).await
     }
 
     /// The processes stay still until the connection is dropped. There is none if the sandbox is not running.
@@ -287,7 +250,10 @@ impl Fleet {
         {
             return Ok(());
         }
-        let (link, probe) = (self.link(cell), format!("/var/tmp/.napbox-{}", random_id()));
+        // A folder that anyone may write, and that is no mount.
+        let folder = if cell.kit().join(VAR_TMP.part).is_dir() { "/run/lock" } else { VAR_TMP.path };
+        let probe = format!("{folder}/.napbox-{}", random_id());
+        let link = self.link(cell);
         let run = async |program: &str| match Process::start(&link, &Command::new([program, &probe])).await? {
             Some(mut started) => started.process.wait().await.map(Some),
             None => Ok(None),
@@ -319,10 +285,11 @@ impl Fleet {
         Some(fs::read_link(self.home().path(TAGS, tag)).ok()?.file_name()?.to_str()?.into())
     }
 
+    /// Any number of readers may hold one checkpoint.
     pub(super) async fn hold(&self, tag: &str) -> Result<Held> {
-        check_name(tag)?;
+        self.home().named(TAGS, tag)?;
         while let Some(key) = self.key_of(tag) {
-            let _lock = self.home().lock(CHECKPOINTS, &key).await?;
+            let _lock = self.home().lock_shared(CHECKPOINTS, &key).await?;
             if self.key_of(tag).as_ref() == Some(&key) {
                 return Ok(Held { folder: self.home().path(CHECKPOINTS, &key), key, _lock });
             }
@@ -330,14 +297,26 @@ impl Fleet {
         Err(untagged(tag))
     }
 
+    pub(super) async fn turn_to_read(&self, held: &Held) -> Result<Option<Lock>> {
+        match held.folder.join(HAS_SHUT_FILES).exists() {
+            true => self.home().lock(HAS_SHUT_FILES, &held.key).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
     /// Points the tag at `held`, and lets go of what it pointed at.
     pub(super) async fn publish(&self, held: &Held, manifest: &Manifest) -> Result<()> {
         save_json(&held.folder.join(MANIFEST), manifest)?;
-        let tag = &manifest.checkpoint.tag;
+        let folder = held.folder.clone();
+        blocking(move || sync_tree(&folder)).await?;
+        let tag = &manifest.tag;
         let (old, draft, link) = (self.key_of(tag), held.folder.join("tag"), self.home().prepare(TAGS, tag)?);
         symlink(Path::new("..").join(CHECKPOINTS).join(&held.key), &draft)
             .and_then(|()| fs::rename(&draft, &link))
             .doing("write", &link)?;
+        // The old checkpoint is deleted only once no power cut can bring its tag back.
+        let tags = self.home().root().join(TAGS);
+        fs::File::open(&tags).and_then(|tags| tags.sync_all()).doing("sync", &tags)?;
         if let Some(old) = old
             && let Some(_lock) = self.home().try_lock(CHECKPOINTS, &old)?
         {
@@ -348,8 +327,13 @@ impl Fleet {
 
     /// Passes `result` on, having cleared `held` away unless a tag names it.
     pub(super) async fn tidy<T>(&self, result: Result<T>, held: Held) -> Result<T> {
-        if !self.is_tagged(&held.key) {
-            let _ = self.release_checkpoint(&held.key).await;
+        let key = held.key.clone();
+        drop(held);
+        // While another reads it, it is left to a sweep.
+        if let Ok(Some(_lock)) = self.home().try_lock(CHECKPOINTS, &key)
+            && !self.is_tagged(&key)
+        {
+            self.note_leftover(self.release_checkpoint(&key).await.map(drop));
         }
         result
     }
@@ -375,9 +359,4 @@ impl Fleet {
 fn untagged(tag: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("no checkpoint is tagged {tag}"))
         .fix("`napbox checkpoint ls` lists them")
-}
-
-fn taken(name: &str) -> Error {
-    Error::invalid(format!("a sandbox named {name} exists already"))
-        .fix("choose another name, or remove it first")
 }

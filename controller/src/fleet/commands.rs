@@ -63,7 +63,7 @@ impl Sandbox {
             let Ok(entry) = Entry::load(&link.control, id) else { continue };
             // Its keeper may be just about to write its end.
             let exit = match &entry.exit {
-                Some(exit) => Some(exit.into()),
+                Some(exit) => Some(Exit::reported(exit, entry.output_open)),
                 None => async { self.logs(CommandId(id), u64::MAX, true).await?.wait().await }.await.ok(),
             };
             all.push(summary(
@@ -82,7 +82,16 @@ impl Sandbox {
     /// Reads a command's recent output from `offset`, and with `follow` goes on until it ends. A reader never
     /// holds the command back: what it misses arrives as a gap. Dropping it leaves the command running.
     pub async fn logs(&self, id: CommandId, offset: u64, follow: bool) -> Result<Process> {
-        Process::watch(&self.current_link().await?, Watch { id: id.0, offset, follow }).await
+        // An entry of the journal is read whole.
+        const ENTRY: usize = 3 << 19;
+        let account = &self.fleet.account;
+        let held = account.held();
+        account.charge(ENTRY).await?;
+        let process = Process::watch(&self.current_link().await?, Watch { id: id.0, offset, follow }).await;
+        if offset == u64::MAX {
+            account.keep_only(held);
+        }
+        process
     }
 
     /// Waits for a command to end.

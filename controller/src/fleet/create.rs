@@ -11,14 +11,14 @@ use super::{
     home::SANDBOXES,
     images::Image,
     kit,
-    record::{Record, unknown},
+    rebuild::Origin,
+    record::{Record, Stored, unknown},
 };
 use crate::{
     engine::RunState,
-    error::{Error, Result, blocking},
-    sandbox::Link,
+    error::{Error, ErrorKind, Result, blocking},
     spec::{
-        Isolation, Options, Spec, keywords,
+        Isolation, List, Options, Spec, keywords,
         reuse::{self, Existing, Fit, Plan, Step},
     },
 };
@@ -53,19 +53,21 @@ pub struct Created {
 /// What a request means for what it leaves out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// Its default.
+    /// Its default, but no change for a setting.
     Declare,
     /// No change, and what it names is set exactly.
     Update,
     /// No change, and what it names is met or exceeded. A missing sandbox is created.
     Amend,
+    /// The same, for a sandbox that has to exist.
+    Extend,
 }
 
 type Change = (Cell, Outcome, Vec<String>);
 
 impl Fleet {
     /// Returns a running sandbox that meets or exceeds `options`, reusing the one of that name if it can.
-    /// An option that is left out means its default.
+    /// An option that is left out means its default, but deadlines, variables and labels stay as they are.
     ///
     /// Fails with [`crate::ErrorKind::Busy`] if that takes a rebuild while something runs; [`Sandbox::stop`] it first
     /// or use [`Self::create_forcibly`].
@@ -90,13 +92,14 @@ impl Fleet {
         let _lock = self.home().lock(SANDBOXES, name).await?;
         // Nothing is deleted for a request that cannot be met.
         self.admit(&spec).await?;
+        self.check_free_disk()?;
         let image = self.base_image(&spec.source).await?;
         self.provisions(&spec, image.clone()).await?;
         if let Some(old) = self.record(name).await?.and_then(|record| self.cell(name, &record)) {
             self.halt_for_rebuild(&old, force, &["it is to be replaced".into()]).await?;
         }
         self.erase(name).await?;
-        let cell = self.rebuild(name, None, spec, (image, None), force, &[]).await?;
+        let cell = self.rebuild(name, None, spec, Origin::Image(image), force, &[]).await?;
         Ok(self.announce((cell, Outcome::Created, Vec::new())))
     }
 
@@ -110,19 +113,29 @@ impl Fleet {
         self.home().sandbox(name)?;
         let options = self.anchored(options)?;
         let _lock = self.home().lock(SANDBOXES, name).await?;
-        let Some(record) = self.record(name).await? else {
-            let spec = if mode == Mode::Update {
-                Err(unknown(name))
-            } else {
-                self.resolve(&options, self.default_spec()).await
-            }?;
+        let found = match self.load_record(name).await? {
+            Stored::Whole(record) => Some(self.on_this_engine(name, *record, force).await?),
+            Stored::Damaged(_) if force && mode == Mode::Declare => {
+                let spec = self.resolve(&options, self.default_spec()).await?;
+                self.admit(&spec).await?;
+                Some(self.replace_damaged_record(name, spec).await?)
+            }
+            Stored::Damaged(error) => return Err(error),
+            Stored::Absent | Stored::Unfinished => None,
+        };
+        let Some(record) = found else {
+            if matches!(mode, Mode::Update | Mode::Extend) {
+                return Err(unknown(name));
+            }
+            let spec = self.resolve(&options, self.default_spec()).await?;
+            self.check_free_disk()?;
             self.admit(&spec).await?;
             let image = self.base_image(&spec.source).await?;
-            let cell = self.rebuild(name, None, spec, (image, None), force, &[]).await?;
+            let cell = self.rebuild(name, None, spec, Origin::Image(image), force, &[]).await?;
             return Ok(self.announce((cell, Outcome::Created, Vec::new())));
         };
         let have = &record.spec;
-        let defaults = Spec { workspace: have.workspace.clone(), ..self.default_spec() };
+        let defaults = self.default_spec().with_settings_of(have);
         let want =
             self.resolve(&options, if mode == Mode::Declare { defaults } else { have.clone() }).await?;
         if want.workspace != have.workspace {
@@ -136,18 +149,47 @@ impl Fleet {
             _ => self.base_image(&want.source).await?,
         };
         let change = self.change(name, &record, &want, image, fit, force).await?;
-        if mode == Mode::Declare && change.1 == Outcome::Rebuilt {
-            self.warn_of_defaults(&options, have, &change.0.spec);
+        let (cell, outcome, reasons) = &change;
+        if *outcome == Outcome::Rebuilt {
+            let reasons = reasons.join(", ");
+            self.notices
+                .warn(format!("{name} has a new container ({reasons}); only /workspace and $HOME were kept"));
+            if mode == Mode::Declare {
+                self.warn_of_defaults(&options, have, &cell.spec);
+            }
         }
         Ok(self.announce(change))
+    }
+
+    /// Refuses a sandbox of another engine's. By `force`, one that has stopped there counts as retired.
+    async fn on_this_engine(&self, name: &str, record: Record, force: bool) -> Result<Record> {
+        let Some(cell) = self.cell(name, &record) else { return Ok(record) };
+        match self.check_engine(&cell).await {
+            Err(error) if error.kind == ErrorKind::Engine && force && !self.link(&cell).listens() => {
+                Ok(Record::new(record.spec, None))
+            }
+            checked => checked.map(|()| record),
+        }
+    }
+
+    /// Changes only the variables, and only if `sandbox` is still the one that it was. This starts nothing.
+    pub(crate) async fn keep_variables(&self, sandbox: &Sandbox, changes: &Options) -> Result<()> {
+        let name = sandbox.name();
+        let _lock = self.home().lock(SANDBOXES, name).await?;
+        let current = self.record(name).await?.filter(|record| !record.unsettled);
+        let is_same =
+            |cell: &Cell| sandbox.cell().is_some_and(|known| known.container.id == cell.container.id);
+        let Some(mut cell) = current.and_then(|record| self.cell(name, &record)).filter(is_same) else {
+            return Err(Error::new(ErrorKind::NotFound, "it was removed or changed meanwhile"));
+        };
+        cell.spec = changes.over(cell.spec)?;
+        self.reload(&mut cell).await.map(drop)
     }
 
     /// Brings a stopped or retired sandbox back with the spec that it had.
     pub(super) async fn revive(&self, name: &str) -> Result<Cell> {
         let created = self.converge(name, &Options::new(), Mode::Update, false).await?;
-        if created.outcome == Outcome::Rebuilt {
-            self.warn_of_rebuild(name, &created.reasons);
-        }
+
         created.sandbox.cell().ok_or_else(|| unknown(name))
     }
 
@@ -161,7 +203,8 @@ impl Fleet {
         force: bool,
     ) -> Result<Change> {
         let rebuild = async |spec, reasons: Vec<String>| {
-            let cell = self.rebuild(name, Some(record), spec, (image.clone(), None), force, &reasons).await?;
+            let cell =
+                self.rebuild(name, Some(record), spec, Origin::Image(image.clone()), force, &reasons).await?;
             Ok((cell, Outcome::Rebuilt, reasons))
         };
         let gone = async |reason: &str| {
@@ -173,9 +216,15 @@ impl Fleet {
         if cell.container.protocol != VERSION {
             return gone("its watchdog is of another version").await;
         }
+        // The settings of a sandbox that another napbox made may name other hooks.
+        let is_stale = self.refresh_kit(&cell)? || record.unsettled || cell.container.engine.is_none();
+        if cell.container.engine.is_none() {
+            cell.container.engine = Some(self.engine().identity().await?);
+        }
         // Touching first means that it cannot idle out between here and the caller's first command.
         let mut status = self.link(&cell).status_after(&Request::Touch).await?;
         if status.is_none() {
+            self.home().trim_ballast();
             match self.settled_state(&cell).await? {
                 RunState::Gone => return gone("its container was removed").await,
                 RunState::Running => status = self.link(&cell).status_after(&Request::Touch).await?,
@@ -200,7 +249,8 @@ impl Fleet {
         if plan.step == Step::Rebuild {
             return rebuild(plan.spec, plan.reasons).await;
         }
-        if status.is_some() && (plan.step == Step::Keep && !record.unsettled || self.reload(&cell).await?) {
+        if status.is_some() && (plan.step == Step::Keep && !is_stale || self.reload(&mut cell).await?) {
+            self.replace_dead_proxy(&cell).await?;
             return Ok((
                 cell,
                 if plan.step == Step::Keep { Outcome::Reused } else { Outcome::Adjusted },
@@ -210,10 +260,13 @@ impl Fleet {
         if status.is_some() {
             self.settled_state(&cell).await?;
         }
-        // A source that the workload could reach may have become a symlink since it was checked.
+        // Before any mount point is made below it.
         self.check_paths(&cell.spec)?;
-        self.boot(&cell).await?;
-        self.settle(&cell)?;
+        self.boot(&mut cell).await?;
+        if record.unsettled || cell.spec != record.spec || record.container.as_ref() != Some(&cell.container)
+        {
+            self.settle(&cell)?;
+        }
         Ok((cell, Outcome::Restarted, plan.reasons))
     }
 
@@ -248,26 +301,20 @@ impl Fleet {
     }
 
     /// Returns false if the sandbox stopped meanwhile.
-    async fn reload(&self, cell: &Cell) -> Result<bool> {
-        cell.save_settings()?;
+    async fn reload(&self, cell: &mut Cell) -> Result<bool> {
+        self.save_settings(cell)?;
         if cell.is_microvm() {
-            Link::new(&self.shared.wires, cell.container_control(), &cell.container.id)
-                .ask(&Request::Reload)
-                .await?;
+            self.link_to(cell.container_control(), &cell.container.id).ask(&Request::Reload).await?;
         }
         let running = self.link(cell).status_after(&Request::Reload).await?.is_some();
-        self.settle(cell).map(|()| running)
+        let limited = if running { self.confirm_limits(cell).await } else { Ok(cell.container.limited) };
+        cell.container.limited = limited == Ok(true);
+        self.settle(cell)?;
+        limited.map(|_| running)
     }
 
     pub(super) fn settle(&self, cell: &Cell) -> Result<()> {
         Record::new(cell.spec.clone(), Some(cell.container.clone())).save(&cell.folder)
-    }
-
-    /// For callers who did not ask for the sandbox, and so see no outcome.
-    pub(crate) fn warn_of_rebuild(&self, name: &str, reasons: &[String]) {
-        let reasons = reasons.join(", ");
-        self.notices
-            .warn(format!("{name} has a new container ({reasons}); only /workspace and $HOME were kept"));
     }
 
     fn warn_of_defaults(&self, options: &Options, old: &Spec, new: &Spec) {
@@ -278,7 +325,12 @@ impl Fleet {
             ("--read-only", options.read_only.is_none() && old.read_only != new.read_only),
             ("--isolation", options.isolation.is_none() && old.isolation != new.isolation),
             ("--user", options.user.is_none() && old.user != new.user),
-            ("--mount", options.mounts.is_empty() && old.mounts != new.mounts),
+            (
+                "--mount",
+                options.mounts.is_empty()
+                    && !options.clear.contains(&List::Mount)
+                    && old.mounts != new.mounts,
+            ),
             ("--no-self-stop", options.no_self_stop.is_none() && old.self_stop != new.self_stop),
         ];
         for (flag, _) in fields.iter().filter(|(_, left_out)| *left_out) {

@@ -2,14 +2,14 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
     io::{Read, Seek, SeekFrom},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
+use napbox_proxy::config::REFUSED;
 use napbox_watchdog::{
-    control::{ControlFile, DiskUse, REFUSED},
+    control::{self, ControlFile, DiskUse},
     protocol::{Reply, Request},
 };
 use tokio::{
@@ -18,12 +18,11 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{Fleet, Info, cell::Cell, home::SANDBOXES};
+use super::{Fleet, Info, cell::Cell, home::SANDBOXES, kit::TEMPORARY};
 use crate::{
     error::{Error, ErrorKind, Result},
-    notice::Notices,
-    sandbox::{Command, CommandId, Link, Output, Process, Started, Workspace, unexpected},
-    spec::{Span, Spec, Timeout},
+    sandbox::{Allowance, Command, CommandId, Link, Output, Process, Started, Workspace, unexpected},
+    spec::{Network, Span, Spec, Timeout},
 };
 
 /// How often a call brings back a sandbox that keeps stopping under it.
@@ -77,7 +76,7 @@ impl Sandbox {
         let record = self.fleet.read_record(&self.name).await?;
         let container = record.container.map(|container| container.id).unwrap_or_default();
         let control = self.fleet.home().path(SANDBOXES, &self.name).join("control");
-        Ok(Link::new(&self.fleet.shared.wires, control, &container))
+        Ok(self.fleet.link_to(control, &container))
     }
 
     /// Its name.
@@ -118,9 +117,18 @@ impl Sandbox {
 
     /// Its files. These calls work while it is stopped, and do not start it.
     pub fn workspace(&self) -> Result<Workspace> {
-        let own = || self.fleet.home().path(SANDBOXES, &self.name).join("workspace");
-        let borrowed = self.known().spec.workspace.clone();
-        Workspace::at(borrowed.unwrap_or_else(own), self.link())
+        let folder = self.fleet.home().path(SANDBOXES, &self.name);
+        let known = self.known();
+        let borrowed = known.spec.workspace.clone();
+        let mut counted = vec![folder.join("workspace"), folder.join("home")];
+        if let Some((cell, _)) = &known.running {
+            counted.extend(TEMPORARY.map(|temporary| cell.kit().join(temporary.part)));
+        }
+        let path = borrowed.clone().unwrap_or_else(|| folder.join("workspace"));
+        let allowance =
+            Allowance::new(folder, counted, borrowed, known.spec.disk.as_bytes(), self.fleet.keep_free());
+        let link = known.running.as_ref().map(|(_, link)| link.clone());
+        Workspace::of_sandbox(path, link, Some(allowance))
     }
 
     /// Runs a command to its end, and collects its output. Dropping the future cancels it.
@@ -131,8 +139,11 @@ impl Sandbox {
     /// Starts a command. If this process dies, the command runs on under its own timeout.
     pub async fn spawn(&self, command: Command) -> Result<Process> {
         self.fleet.check_required(&self.known().spec)?;
-        let Started { process, hard_left } =
-            self.reach(|link| start(link, &command, &self.fleet.notices)).await?;
+        let is_filtered = self.known().spec.network == Network::Filtered;
+        if is_filtered && self.link().is_some_and(|link| !link.proxy_listens()) {
+            Box::pin(self.fleet.restore_proxy(&self.name)).await?;
+        }
+        let Started { process, hard_left } = self.reach(|link| start(link, &command, &self.fleet)).await?;
         if let (Some(Timeout::After(timeout)), Some(left)) = (command.timeout, hard_left)
             && timeout > left
         {
@@ -144,6 +155,12 @@ impl Sandbox {
             self.fleet.notices.warn(warning);
         }
         Ok(process)
+    }
+
+    /// Starts a command only if the sandbox is running.
+    pub(crate) async fn spawn_if_running(&self, command: &Command) -> Result<Option<Process>> {
+        let Some(link) = self.link() else { return Ok(None) };
+        Ok(start(link, command, &self.fleet).await?.map(|started| started.process))
     }
 
     /// Starts a command that nobody has to read. [`Self::logs`] and [`Self::kill`] reach it from any process.
@@ -220,17 +237,21 @@ impl Sandbox {
 
 /// Starts a command, and has it say at its end which hosts the proxy refused meanwhile: most programs show
 /// only "403".
-pub(super) async fn start(link: Link, command: &Command, notices: &Notices) -> Result<Option<Started>> {
+pub(super) async fn start(link: Link, command: &Command, fleet: &Fleet) -> Result<Option<Started>> {
     const SHOWN: usize = 5;
-    let (folder, notices) = (link.proxy_folder(), notices.clone());
+    const MAX_LOG: u64 = 128 << 10;
+    let (folder, notices) = (link.proxy_folder(), fleet.notices.clone());
     let before =
         folder.exists().then(|| folder.join(REFUSED).metadata().map_or(0, |metadata| metadata.len()));
     let Some(mut started) = Process::start(&link, command).await? else { return Ok(None) };
+    started.process.account = fleet.account.clone();
     started.process.epilogue = before.map(|before| -> Box<dyn FnOnce() + Send + Sync> {
         Box::new(move || {
             let mut log = String::new();
-            if let Ok(mut file) = fs::File::open(folder.join(REFUSED)) {
-                let _ = file.seek(SeekFrom::Start(before)).and_then(|_| file.read_to_string(&mut log));
+            if let Ok(mut file) = control::open(&folder.join(REFUSED)) {
+                let _ = file
+                    .seek(SeekFrom::Start(before))
+                    .and_then(|_| file.take(MAX_LOG).read_to_string(&mut log));
             }
             BTreeSet::from_iter(log.lines())
                 .into_iter()

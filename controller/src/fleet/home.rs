@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use rustix::fs::{FallocateFlags, Mode, OFlags};
 use serde::Serialize;
 
 use super::{
@@ -28,8 +29,12 @@ pub(crate) const PACKAGES: &str = "packages";
 pub(crate) const LOCKS: &str = "locks";
 pub(crate) const TRASH: &str = "trash";
 
+pub(super) const TENANTS: &str = "tenants";
 const AREAS: [&str; 8] = [SANDBOXES, SPARES, PACKAGES, LOCKS, TRASH, BINARIES, CHECKPOINTS, TAGS];
 const MARKER: &str = "napbox-state";
+/// Space that is held back, and given up on a full disk so that a sandbox can be started to free more.
+const BALLAST: &str = "ballast";
+const BALLAST_SIZE: Size = Size::mib(8);
 
 pub(crate) struct Home {
     root: PathBuf,
@@ -91,7 +96,49 @@ impl Home {
     }
 
     pub fn sandbox(&self, name: &str) -> Result<PathBuf> {
-        check_name(name).map(|()| self.path(SANDBOXES, name))
+        self.named(SANDBOXES, name)
+    }
+
+    /// The path for a name of the user's. On a filesystem that ignores case, that must not be another name's.
+    pub fn named(&self, area: &str, name: &str) -> Result<PathBuf> {
+        check_name(name)?;
+        let is_lower = !name.contains(char::is_uppercase);
+        let other_case = if is_lower { name.to_uppercase() } else { name.to_lowercase() };
+        if other_case != name
+            && self.path(area, &other_case).symlink_metadata().is_ok()
+            && self.path(area, name).symlink_metadata().is_ok()
+            && let names = self.names(area)
+            && !names.iter().any(|it| it == name)
+            && let Some(taken) = names.iter().find(|it| it.eq_ignore_ascii_case(name))
+        {
+            let message = format!("{name} and {taken} are one name to the state folder's filesystem");
+            return Err(Error::invalid(message).fix(format!("write {taken}, or choose another name")));
+        }
+        Ok(self.path(area, name))
+    }
+
+    /// The state folder that this one is a tenant of, or else this one.
+    pub fn outermost(&self) -> &Path {
+        let mut root = &*self.root;
+        while let Some(operators) = root.parent().filter(|it| it.ends_with(TENANTS)).and_then(Path::parent)
+            && operators.join(MARKER).exists()
+        {
+            root = operators;
+        }
+        root
+    }
+
+    /// Holds the ballast back while there is room for it, and gives it up when there is none left.
+    pub fn trim_ballast(&self) {
+        let path = self.outermost().join(BALLAST);
+        let Ok(free) = self.free_space() else { return };
+        if free < Size::mib(1) {
+            let _ = fs::remove_file(path);
+        } else if free.as_bytes() > 2 * BALLAST_SIZE.as_bytes()
+            && let Ok(file) = File::create_new(path)
+        {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, BALLAST_SIZE.as_bytes());
+        }
     }
 
     /// The names in an area, in order.
@@ -105,26 +152,38 @@ impl Home {
 
     /// The lock on one name of an area, unless another holds it.
     pub fn try_lock(&self, area: &str, name: &str) -> Result<Option<Lock>> {
+        self.try_lock_with(area, name, File::try_lock)
+    }
+
+    pub async fn lock(&self, area: &str, name: &str) -> Result<Lock> {
+        self.lock_with(area, name, File::try_lock).await
+    }
+
+    /// A lock that any number of readers may hold at once.
+    pub async fn lock_shared(&self, area: &str, name: &str) -> Result<Lock> {
+        self.lock_with(area, name, File::try_lock_shared).await
+    }
+
+    fn try_lock_with(&self, area: &str, name: &str, take: Take) -> Result<Option<Lock>> {
         let path = self.prepare(LOCKS, &format!("{area}+{name}"))?;
         loop {
             let file = File::create(&path).doing("make", &path)?;
-            match file.try_lock() {
+            match take(&file) {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 result => result.doing("lock", &path)?,
             }
-            // The last holder removed the file that we opened, so locking that one means nothing.
-            let inode = file.metadata().doing("lock", &path)?.ino();
-            if path.metadata().is_ok_and(|current| current.ino() == inode) {
-                return Ok(Some(Lock { path, _file: file }));
+            let lock = Lock { path: path.clone(), file };
+            if lock.is_current() {
+                return Ok(Some(lock));
             }
         }
     }
 
     /// Polls, because a blocked thread could be neither cancelled nor had in any number.
-    pub async fn lock(&self, area: &str, name: &str) -> Result<Lock> {
+    async fn lock_with(&self, area: &str, name: &str, take: Take) -> Result<Lock> {
         let mut pause = Duration::from_millis(1);
         loop {
-            if let Some(lock) = self.try_lock(area, name)? {
+            if let Some(lock) = self.try_lock_with(area, name, take)? {
                 return Ok(lock);
             }
             tokio::time::sleep(pause).await;
@@ -143,15 +202,30 @@ impl Home {
     }
 }
 
+type Take = fn(&File) -> Result<(), TryLockError>;
+
 /// Held until dropped, or until the process dies.
 pub(crate) struct Lock {
     path: PathBuf,
-    _file: File,
+    file: File,
+}
+
+impl Lock {
+    /// The last holder removes the file, and a lock on one that has been removed means nothing.
+    fn is_current(&self) -> bool {
+        let inode = |metadata: fs::Metadata| metadata.ino();
+        self.path
+            .metadata()
+            .map(inode)
+            .is_ok_and(|current| self.file.metadata().map(inode).is_ok_and(|own| own == current))
+    }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if self.file.try_lock().is_ok() && self.is_current() {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 
@@ -167,21 +241,34 @@ pub(crate) fn free_space(path: &Path) -> Result<Size> {
     Ok(Size::bytes(usage.f_bavail.saturating_mul(usage.f_frsize)))
 }
 
-/// Replaces a file in one step. The caller holds the lock that covers it.
+/// Replaces a file in one step, so that even a power cut leaves the old one or the new. The caller holds the lock that covers it.
 pub(crate) fn save_json(path: &Path, value: &impl Serialize) -> Result<()> {
     let draft = path.with_extension("new");
     let write = || {
-        File::create(&draft)?.write_all(&serde_json::to_vec_pretty(value)?)?;
+        let mut file = File::create(&draft)?;
+        file.write_all(&serde_json::to_vec_pretty(value)?)?;
+        file.sync_data()?;
         fs::rename(&draft, path)
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", path)
 }
 
-/// Makes a folder with exactly this mode, whatever the umask.
+/// Makes a folder with exactly this mode, whatever the umask. A symlink in its place is an error.
 pub(crate) fn make_folder(path: &Path, mode: u32) -> Result<()> {
-    fs::create_dir_all(path)
-        .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
-        .doing("make", path)
+    fs::create_dir_all(path).doing("make", path)?;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let folder = File::from(rustix::fs::open(path, flags, Mode::empty()).doing("make", path)?);
+    folder.set_permissions(fs::Permissions::from_mode(mode)).doing("make", path)
+}
+
+/// Returns once all that has been written below `folder` is on the disk.
+pub(super) fn sync_tree(folder: &Path) -> Result<()> {
+    // One call for the whole filesystem costs far less than one for each file.
+    #[cfg(target_os = "linux")]
+    rustix::fs::syncfs(File::open(folder).doing("open", folder)?).doing("sync", folder)?;
+    #[cfg(not(target_os = "linux"))]
+    let _ = (folder, rustix::fs::sync());
+    Ok(())
 }
 
 /// Writes a file that any user in a container can read, whatever the umask.

@@ -8,14 +8,14 @@ use std::{
 
 use super::{
     Fleet,
-    cell::{Cell, Role},
+    cell::{Cell, Provisions, Role},
     home::{make_folder, names_in, write_public},
     host_network, random_id,
 };
 use crate::{
     error::{Doing, Result},
-    sandbox::{Copier, open_folder, remove_tree},
-    spec::{HOME, Isolation, Language, Network},
+    sandbox::{Copier, Purpose, open_folder, remove_tree},
+    spec::{HOME, Isolation, Language, Network, Source},
 };
 
 pub(super) const KIT: &str = "/.napbox";
@@ -27,8 +27,24 @@ pub(super) const BINARIES: &str = "bin";
 pub(super) const WATCHDOG_HASH: &str = env!("NAPBOX_WATCHDOG_HASH");
 pub(super) const CA_BUNDLE: &str = "etc/ca-certificates.crt";
 
-static PROXY_PROGRAM: &[u8] = include_bytes!(concat!(env!("NAPBOX_GUEST"), "/napbox-proxy"));
-const HOOK_FILES: [(&str, &str); 4] = [
+static BRIDGE: &[u8] = include_bytes!(concat!(env!("NAPBOX_GUEST"), "/napbox-bridge"));
+/// A kit has this file if its watchdog and hooks are this napbox's.
+const CURRENT: &str = concat!("made-by-", env!("CARGO_PKG_VERSION"), "-", env!("NAPBOX_WATCHDOG_HASH"));
+
+/// A temporary folder that may be kept in the kit, and not in the root filesystem: an engine's commit fills holes.
+#[derive(Clone, Copy)]
+pub(super) struct Temporary {
+    /// Its name in a kit and in a checkpoint.
+    pub part: &'static str,
+    pub path: &'static str,
+}
+
+pub(super) const VAR_TMP: Temporary = Temporary { part: "var-tmp", path: "/var/tmp" };
+pub(super) const TEMPORARY: [Temporary; 2] = [Temporary { part: "tmp", path: "/tmp" }, VAR_TMP];
+const HOOK_FILES: [(&str, &str); 7] = [
+    ("site/sitecustomize.py", include_str!("hooks/sitecustomize.py")),
+    ("prefer-global.cjs", include_str!("hooks/prefer-global.cjs")),
+    ("profile.sh", include_str!("hooks/profile.sh")),
     ("usercustomize.py", include_str!("hooks/usercustomize.py")),
     ("report-env.cjs", include_str!("hooks/report-env.cjs")),
     ("report-env.sh", include_str!("hooks/report-env.sh")),
@@ -36,20 +52,23 @@ const HOOK_FILES: [(&str, &str); 4] = [
 ];
 
 impl Fleet {
-    pub(super) fn pack_kit(&self, cell: &Cell, packages: &[PathBuf]) -> Result<()> {
+    pub(super) fn pack_kit(&self, cell: &Cell, provisions: &Provisions) -> Result<()> {
         let kit = cell.kit();
-        for folder in ["", "gate", "etc", "hooks", "packages", "packages/python", "packages/node_modules"] {
+        // The engine needs a mount point for `control` below the gate's tmpfs too, to look into the container.
+        for folder in
+            ["", "gate", "gate/control", "etc", "packages", "packages/python", "packages/node_modules"]
+        {
             make_folder(&kit.join(folder), 0o755)?;
         }
-        self.place_program(&kit, "watchdog", crate::WATCHDOG)?;
-        // A checkpoint may have brought a /tmp. gVisor and a guest would otherwise keep theirs in memory.
-        let needs_tmp =
-            cell.role == Role::Named && !cell.spec.read_only && cell.spec.isolation != Isolation::Container;
-        if fs::rename(cell.folder.join("tmp"), kit.join("tmp")).is_ok() || needs_tmp {
-            make_folder(&kit.join("tmp"), 0o1777)?;
+        self.refresh_kit(cell)?;
+        for Temporary { part, path } in TEMPORARY {
+            let came_with_checkpoint = fs::rename(cell.folder.join(part), kit.join(part)).is_ok();
+            if came_with_checkpoint || keeps_on_host(cell, provisions, path) {
+                make_folder(&kit.join(part), 0o1777)?;
+            }
         }
-        if cell.spec.network == Network::Filtered || cell.is_microvm() {
-            self.place_program(&kit, "proxy", PROXY_PROGRAM)?;
+        if cell.is_microvm() {
+            self.place_program(&kit, "bridge", BRIDGE)?;
         }
         let (uid, gid) = (cell.container.owner.uid, cell.container.owner.gid);
         let user = if uid == 0 { String::new() } else { format!("sandbox:x:{uid}:{gid}::{HOME}:/bin/sh\n") };
@@ -64,9 +83,6 @@ impl Fleet {
             ("hosts", format!("127.0.0.1 localhost {}\n::1 localhost ip6-localhost\n", cell.hostname())),
         ];
         etc.iter().try_for_each(|(name, text)| write_public(&kit.join("etc").join(name), text, 0o644))?;
-        HOOK_FILES
-            .iter()
-            .try_for_each(|(name, text)| write_public(&kit.join("hooks").join(name), text, 0o644))?;
         let has_npm =
             cell.spec.source.runtime().is_none_or(|runtime| runtime.languages().contains(&Language::Node));
         if has_npm && cell.spec.mounts_node_modules() {
@@ -74,25 +90,68 @@ impl Fleet {
             write_public(&kit.join("bin/npm"), include_str!("hooks/npm.sh"), 0o755)?;
         }
         if cell.spec.network != Network::None
-            && let Some(bundle) = host_network::ca_bundle()
+            && let Some(bundle) = cell.ca_bundle()
         {
             write_public(&kit.join(CA_BUNDLE), bundle, 0o644)?;
         }
-        stock(cell, packages)
+        stock(cell, &provisions.installs)
     }
 
-    /// Each kit links to one stored copy, so a container keeps its programs through any upgrade.
-    fn place_program(&self, kit: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-        let (stored, target) =
-            (self.home().prepare(BINARIES, &format!("{WATCHDOG_HASH}-{name}"))?, kit.join(name));
-        let is_whole = stored.metadata().is_ok_and(|metadata| metadata.len() == bytes.len() as u64);
-        if !is_whole || fs::hard_link(&stored, &target).is_err() {
-            write_public(&target, bytes, 0o755)?;
-            let _ = fs::remove_file(&stored);
-            let _ = fs::hard_link(&target, &stored);
+    /// Gives a kit this napbox's watchdog, for its next start, and hooks. Returns whether it had others.
+    pub(super) fn refresh_kit(&self, cell: &Cell) -> Result<bool> {
+        let kit = cell.kit();
+        if kit.join(CURRENT).exists() || !kit.exists() {
+            return Ok(false);
         }
-        Ok(())
+        self.place_program(&kit, "watchdog", crate::WATCHDOG)?;
+        let hooks = kit.join("hooks");
+        make_folder(&hooks, 0o755)?;
+        make_folder(&hooks.join("site"), 0o755)?;
+        let image_path = cell.container.image.env.get("PATH").map_or("", String::as_str);
+        for (name, text) in HOOK_FILES.into_iter().chain([("site/image-path", image_path)]) {
+            write_public(&hooks.join(name), text, 0o644)?;
+        }
+        for stamp in names_in(&kit).iter().filter(|name| name.starts_with("made-by-")) {
+            let _ = fs::remove_file(kit.join(stamp));
+        }
+        write_public(&kit.join(CURRENT), "", 0o644)?;
+        Ok(true)
     }
+
+    /// Each container links to one stored copy, so it keeps its programs through any upgrade.
+    pub(super) fn place_program(&self, folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+        let stored = self.home().prepare(BINARIES, &format!("{WATCHDOG_HASH}-{name}"))?;
+        let draft = folder.join(format!("{name}.new"));
+        let _ = fs::remove_file(&draft);
+        let is_whole = stored.metadata().is_ok_and(|metadata| metadata.len() == bytes.len() as u64);
+        if !is_whole || fs::hard_link(&stored, &draft).is_err() {
+            write_public(&draft, bytes, 0o755)?;
+            let _ = fs::remove_file(&stored);
+            let _ = fs::hard_link(&draft, &stored);
+        }
+        fs::rename(&draft, folder.join(name)).doing("write to", folder)
+    }
+}
+
+impl Cell {
+    /// The certificates that the host trusts, and that its package manager does.
+    pub fn ca_bundle(&self) -> Option<String> {
+        host_network::ca_bundle(self.indexes.as_ref().map_or("", |indexes| &indexes.certificates))
+    }
+}
+
+/// Whether a temporary folder is to be the kit's.
+fn keeps_on_host(cell: &Cell, provisions: &Provisions, path: &str) -> bool {
+    if cell.role != Role::Named || cell.spec.read_only {
+        return false;
+    }
+    // gVisor and a guest would otherwise keep theirs in memory.
+    if cell.spec.isolation != Isolation::Container {
+        return path == "/tmp";
+    }
+    // Only a runtime's are known to be empty, and a Mac's file share holds no sockets.
+    let is_runtime = matches!(cell.spec.source, Source::Runtime(_));
+    is_runtime && cell.spec.oci_runtime.is_none() && !provisions.is_checkpoint && cfg!(target_os = "linux")
 }
 
 /// Fills the kit's package folders from cached installs, also while the container runs. Files are hard links,
@@ -110,7 +169,7 @@ pub(super) fn stock(cell: &Cell, installs: &[PathBuf]) -> Result<()> {
     for install in installs {
         let from = open_folder(install)?;
         for part in ["python", "node_modules"].map(Path::new).into_iter().filter(|part| from.exists(part)) {
-            Copier { link: true, ..Copier::default() }
+            Copier { purpose: Purpose::Sharing, ..Copier::default() }
                 .copy(&from, part, &into, part)
                 .doing("link", install)?;
         }

@@ -18,10 +18,11 @@ use super::{
     cell::Cell,
     home::SANDBOXES,
     record::{Record, Stored},
+    stored::unknown_spec,
 };
 use crate::{
     engine::RunState,
-    error::Result,
+    error::{Error, Result},
     spec::{Pair, Spec, keywords},
 };
 
@@ -122,7 +123,7 @@ impl Fleet {
                     (Some(false), Some(_)) => RunState::Stopped { oom_killed: false },
                     _ => self.engine().state(&cell.container.id).await?,
                 };
-                conclude(&mut info, state);
+                self.conclude(&mut info, &cell, state).await;
             }
             all.push(info);
         }
@@ -135,21 +136,35 @@ impl Fleet {
         let (mut info, unsure) =
             self.describe(name.into()).await.ok_or_else(|| super::record::unknown(name))?;
         if let Some(cell) = unsure {
-            conclude(&mut info, self.engine().state(&cell.container.id).await?);
+            let state = self.engine().state(&cell.container.id).await?;
+            self.conclude(&mut info, &cell, state).await;
         }
         Ok(info)
+    }
+
+    /// As [`conclude`], unless the container is only missing because it is on another engine.
+    async fn conclude(&self, info: &mut Info, cell: &Cell, state: RunState) {
+        let elsewhere = if state == RunState::Gone { self.check_engine(cell).await.err() } else { None };
+        conclude(info, if elsewhere.is_some() { RunState::Stopped { oom_killed: false } } else { state });
+        info.problem = elsewhere.map(|error| error.to_string()).or(info.problem.take());
     }
 
     /// All that files and the watchdog tell. If that does not answer, the cell comes too, to ask the engine about.
     async fn describe(&self, name: String) -> Option<(Info, Option<Cell>)> {
         let folder = self.home().sandbox(&name).ok()?;
-        let record = match Record::load(&folder) {
+        let record = match self.load_record(&name).await {
             Ok(Stored::Absent) => return None,
             Ok(Stored::Whole(record)) => Ok(*record),
-            Ok(Stored::Damaged) | Err(_) => self.read_record(&name).await,
+            Ok(Stored::Unfinished) => {
+                let _nobody_is_making_it = self.home().try_lock(SANDBOXES, &name).ok()??;
+                let unfinished =
+                    Error::invalid("its creation was cut short").fix("create it again, or remove it");
+                self.existing_record(&name).await.map_err(|_| unfinished)
+            }
+            Ok(Stored::Damaged(error)) | Err(error) => Err(error),
         };
         let problem = record.as_ref().err().map(ToString::to_string);
-        let record = record.unwrap_or_else(|_| Record::new(self.default_spec(), None));
+        let record = record.unwrap_or_else(|_| Record::new(unknown_spec(), None));
         let (cell, control) = (self.cell(&name, &record), folder.join("control"));
         let container = record.container.as_ref();
         let mut info = Info {
@@ -171,6 +186,9 @@ impl Fleet {
         };
         let answer = match &cell {
             Some(cell) => self.link(cell).status_after(&Request::Status).await,
+            None if info.problem.is_some() && self.link_to(control.clone(), "").listens() => {
+                self.link_to(control.clone(), "").status_after(&Request::Status).await
+            }
             None => Ok(None),
         };
         let status = answer.unwrap_or_else(|error| {

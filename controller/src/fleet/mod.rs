@@ -10,30 +10,42 @@ mod builder;
 mod cell;
 mod checkpoints;
 mod commands;
+mod commit;
 mod create;
+mod engine_check;
+mod environment;
 mod events;
 mod handle;
 mod home;
 mod host_network;
 mod images;
+mod indexes;
 mod isolation;
 mod kit;
+mod limits;
 mod listing;
 mod microvm;
 mod owner;
 mod packages;
 mod pool;
+mod proxy;
 mod rebuild;
 mod record;
 mod remove;
+mod restore;
+mod runtimes;
 mod shared_paths;
+mod stored;
 mod sweep;
 
 use std::{
     collections::HashSet,
+    path::PathBuf,
     sync::{Arc, Mutex, OnceLock},
 };
 
+#[cfg(feature = "cli")]
+pub(crate) use self::restore::Overwrite;
 pub use self::{
     checkpoints::Checkpoint,
     commands::{CommandState, CommandSummary},
@@ -47,16 +59,18 @@ pub use self::{
 pub(crate) use self::{
     create::Mode,
     home::{Home, free_space},
-    images::BASE,
+    indexes::apt_repositories,
     isolation::RUNSC,
     kit::HOOKS,
     pool::Lease,
+    runtimes::BASE,
 };
 use crate::{
+    budget::Account,
     engine::Engine,
     error::Result,
     notice::{Notice, Notices},
-    sandbox::Wires,
+    sandbox::{Link, Wires},
     settings::Settings,
     spec::Spec,
 };
@@ -71,7 +85,12 @@ const SPEC_LABEL: &str = "napbox.spec";
 #[derive(Clone)]
 pub struct Fleet {
     shared: Arc<Shared>,
+    engine: Engine,
     pub(crate) notices: Notices,
+    /// Where a server's request is charged for the memory that it holds.
+    pub(crate) account: Account,
+    /// Whether the host's paths that its sandboxes get have to lie in `policy_paths`.
+    confined: bool,
 }
 
 struct Shared {
@@ -95,17 +114,25 @@ impl Fleet {
     pub fn open(settings: Settings) -> Result<Self> {
         let home = Home::open(&settings.home)?;
         let engine = Engine::new(settings.engine.clone(), home.root().join("engine.json"));
-        let wires = Arc::new(Wires::new(engine, settings.transport));
+        let wires = Arc::new(Wires::new(settings.transport));
         let shared =
             Arc::new(Shared { settings, home, wires, held: Mutex::default(), housekeeper: OnceLock::new() });
-        let fleet = Self { shared, notices: Notices::default() };
+        let fleet = Self::from_parts(shared, engine);
         fleet.start_housekeeping();
         Ok(fleet)
     }
 
+    fn from_parts(shared: Arc<Shared>, engine: Engine) -> Self {
+        Self { shared, engine, notices: Notices::default(), account: Account::default(), confined: false }
+    }
+
     /// Sends warnings and progress to `listener`. Without one they go to `tracing`.
     pub fn with_notices(self, listener: impl Fn(Notice<'_>) + Send + Sync + 'static) -> Self {
-        Self { notices: Notices(Arc::new(listener)), ..self }
+        self.with_listener(Notices(Arc::new(listener)))
+    }
+
+    pub(crate) fn with_listener(self, notices: Notices) -> Self {
+        Self { engine: self.engine.with_notices(notices.clone()), notices, ..self }
     }
 
     /// The settings that it was opened with.
@@ -116,11 +143,17 @@ impl Fleet {
     /// A fleet with these settings and a state folder of its own below this one's, for someone less trusted.
     /// It starts with the packages that are baked into the runtimes here.
     pub fn tenant(&self, name: &str) -> Result<Self> {
-        crate::spec::check_name(name)?;
         let mut settings = self.settings().clone();
-        settings.home = self.home().path("tenants", name);
+        settings.home = self.home().named(home::TENANTS, name)?;
         let tenant = Self::open(settings)?;
-        home::save_json(&tenant.home().root().join(images::BAKED_FILE), &self.baked()).map(|()| tenant)
+        home::save_json(&tenant.home().root().join(runtimes::BAKED_FILE), &self.baked()?)?;
+        Ok(tenant)
+    }
+
+    /// A tenant for a server's client.
+    #[cfg(feature = "cli")]
+    pub(crate) fn confined_tenant(&self, name: &str) -> Result<Self> {
+        Ok(Self { confined: true, ..self.tenant(name)? })
     }
 
     /// The names of the sandboxes, without asking anything of them or of the engine.
@@ -133,7 +166,16 @@ impl Fleet {
     }
 
     pub(crate) fn engine(&self) -> &Engine {
-        &self.shared.wires.engine
+        &self.engine
+    }
+
+    fn link_to(&self, control: PathBuf, container: &str) -> Link {
+        Link {
+            wires: self.shared.wires.clone(),
+            engine: self.engine.clone(),
+            control: control.into(),
+            container: container.into(),
+        }
     }
 
     pub(crate) fn default_spec(&self) -> Spec {

@@ -1,16 +1,63 @@
 //! The package cache: pip and npm installs as folders, system packages as images, each by its set of packages.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, time::SystemTime};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
 
-use super::{Fleet, builder::Layer, digest, home::PACKAGES, images::Image, isolation::Level};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{
+    Fleet,
+    builder::Layer,
+    cell::Provisions,
+    digest,
+    home::{PACKAGES, write_public},
+    images::Image,
+    indexes,
+    isolation::Level,
+    random_id,
+};
 use crate::{
     error::{Doing, Result},
-    sandbox::Command,
+    sandbox::{Command, remove_tree},
     spec::{Manager, Package, Runtime, Spec, WORKSPACE},
 };
 
 /// A file of this prefix in the cache stands for an image, and tells when it was last used.
 const IMAGE_STAMP: &str = "image-";
+/// The prefix of an install that a newer one has replaced.
+pub(super) const SUPERSEDED: &str = "superseded-";
+/// In an install: the fingerprint of the index settings that it was made with. Its time is the install's.
+const SOURCE: &str = "source";
+/// How long an install stands for packages that name no exact version.
+const FRESH_FOR: Duration = Duration::from_secs(24 * 3600);
+
+/// How well a cached install serves.
+#[derive(PartialEq, Eq)]
+enum Cached {
+    Fresh,
+    /// Newer versions may exist. It is still better than none.
+    Old,
+    Unusable,
+}
+
+fn judge(folder: &Path, fingerprint: &str, packages: &[Package]) -> Cached {
+    let Ok(source) = fs::read_to_string(folder.join(SOURCE)) else {
+        return if folder.is_dir() { Cached::Old } else { Cached::Unusable };
+    };
+    let age =
+        folder.join(SOURCE).metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+    if source != fingerprint {
+        Cached::Unusable
+    } else if packages.iter().all(Package::is_pinned) || age.is_none_or(|age| age < FRESH_FOR) {
+        Cached::Fresh
+    } else {
+        Cached::Old
+    }
+}
 
 pub(super) fn custom_reference(key: &str) -> String {
     format!("napbox/custom:{key}")
@@ -22,7 +69,7 @@ fn specifiers(packages: &BTreeSet<Package>, manager: Manager) -> Vec<&str> {
 
 impl Fleet {
     /// All that a new container of `spec` needs: its image with the system packages, and the other installs.
-    pub(super) async fn provisions(&self, spec: &Spec, image: Image) -> Result<(Image, Vec<PathBuf>)> {
+    pub(super) async fn provisions(&self, spec: &Spec, image: Image) -> Result<Provisions> {
         // A record's image may have been removed since, and may hold system packages that are no longer wanted.
         let image = match self.engine().image(&image.base).await? {
             Some(_) if image.id == image.base => image,
@@ -37,7 +84,7 @@ impl Fleet {
             .collect();
         let image = self.with_packages(image, &system, &spec.into()).await?;
         let installs = self.installs(spec, &image).await?;
-        Ok((image, installs))
+        Ok(Provisions::new(image, installs))
     }
 
     /// The cached folders of the spec's pip and npm packages.
@@ -53,7 +100,8 @@ impl Fleet {
     ) -> Result<Vec<PathBuf>> {
         let mut installs = Vec::new();
         for manager in [Manager::Pip, Manager::Npm] {
-            let wanted = specifiers(packages, manager);
+            let wanted: Vec<Package> =
+                packages.iter().filter(|it| it.manager() == Some(manager)).cloned().collect();
             // Bun and Deno read what npm installs, and have none of their own.
             if !wanted.is_empty() && manager == Manager::Npm && image.env.contains_key("NAPBOX_BORROWS_NPM") {
                 installs.push(
@@ -70,46 +118,72 @@ impl Fleet {
     pub(super) async fn install(
         &self,
         manager: Manager,
-        packages: &[&str],
+        packages: &[Package],
         image: &Image,
         level: &Level,
     ) -> Result<PathBuf> {
+        let specifiers: Vec<&str> = packages.iter().map(Package::specifier).collect();
         let key = format!(
             "{manager}-{}",
-            digest([&*image.id, &level.key()].into_iter().chain(packages.iter().copied()))
+            digest([&*image.id, &level.key()].into_iter().chain(specifiers.iter().copied()))
         );
-        let (_lock, folder) = (self.home().lock(PACKAGES, &key).await?, self.home().prepare(PACKAGES, &key)?);
-        if fs::File::open(&folder).and_then(|folder| folder.set_modified(SystemTime::now())).is_ok() {
-            return Ok(folder);
-        }
-        let title = format!("installing {} with {manager}", packages.join(", "));
-        let workshop = Box::pin(self.workshop(
-            (manager, level),
-            Image { modules: Vec::new(), ..image.clone() },
-            Vec::new(),
-            title,
-        ))
-        .await?;
-        let with_packages =
-            |line: &str| Command::new(line.split(' ').chain(["--"]).chain(packages.iter().copied()));
-        let installed = async {
-            if manager == Manager::Pip {
-                let line =
-                    "python3 -m pip install --no-input --no-cache-dir --progress-bar off --target python";
-                workshop.fetch(with_packages(line).env("PYTHONPATH", "")).await?;
-            } else {
-                // Packages' own scripts run apart, where no login to the registry is.
-                workshop
-                    .fetch(with_packages("npm install --prefix . --ignore-scripts --no-audit --no-fund"))
-                    .await?;
-                workshop.run(Command::new(["npm", "rebuild", "--prefix", WORKSPACE])).await?;
+        let _lock = self.home().lock(PACKAGES, &key).await?;
+        let folder = self.home().prepare(PACKAGES, &key)?;
+        let cached = judge(&folder, &indexes::fingerprint(manager), packages);
+        if cached != Cached::Fresh {
+            match Box::pin(self.install_afresh(manager, &specifiers, image, level, &folder)).await {
+                Err(error) if cached == Cached::Old => {
+                    self.notices
+                        .warn(format!("using an earlier install of {}: {error}", specifiers.join(", ")));
+                }
+                installed => installed?,
             }
+        }
+        fs::File::open(&folder)
+            .and_then(|folder| folder.set_modified(SystemTime::now()))
+            .doing("use", &folder)?;
+        Ok(folder)
+    }
+
+    async fn install_afresh(
+        &self,
+        manager: Manager,
+        packages: &[&str],
+        image: &Image,
+        level: &Level,
+        folder: &Path,
+    ) -> Result<()> {
+        let title = format!("installing {} with {manager}", packages.join(", "));
+        let bare = Image { modules: Vec::new(), ..image.clone() };
+        let workshop = self.workshop((manager, level), bare, Vec::new(), title).await?;
+        let line = match manager {
+            Manager::Pip => {
+                "python3 -m pip install --no-input --no-cache-dir --progress-bar off --target python"
+            }
+            _ => "npm install --prefix . --no-audit --no-fund",
+        };
+        let command = Command::new(line.split(' ').chain(["--"]).chain(packages.iter().copied()))
+            .env("PYTHONPATH", "")
+            // Without this npm 12 runs no install script, and leaves native modules broken.
+            .env("npm_config_dangerously_allow_all_scripts", "true")
+            .cwd(WORKSPACE);
+        let install = async {
+            workshop.run(command).await?;
             // Nothing that the install started may go on writing.
             self.engine().remove(workshop.lease.container()).await?;
-            fs::rename(workshop.cell.folder.join("workspace"), &folder).doing("cache", &folder)
+            let new = workshop.cell.folder.join("workspace");
+            remove_tree(&new.join(SOURCE))?;
+            write_public(&new.join(SOURCE), indexes::fingerprint(manager), 0o644)?;
+            if !folder.exists() {
+                return fs::rename(&new, folder).doing("cache", folder);
+            }
+            renameat_with(CWD, &new, CWD, folder, RenameFlags::EXCHANGE).doing("cache", folder)?;
+            let old = self.home().path(PACKAGES, &format!("{SUPERSEDED}{}", random_id()));
+            fs::rename(&new, old).doing("cache", folder)
         };
-        let installed = installed.await;
-        installed.and(workshop.lease.release().await).map(|()| folder)
+        let installed = install.await;
+        self.note_leftover(workshop.lease.release().await);
+        installed
     }
 
     /// `image` with these packages baked in. The result still counts as the same image.

@@ -3,7 +3,7 @@
 //! Each is a folder under `spares`, and a claim is a connection that its watchdog has accepted. When that
 //! connection closes, for whatever reason, the watchdog kills the run and wipes the sandbox.
 
-use std::{path::PathBuf, sync::PoisonError, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, sync::PoisonError, time::Duration};
 
 use napbox_watchdog::{
     control::Phase,
@@ -12,10 +12,10 @@ use napbox_watchdog::{
 
 use super::{
     Fleet,
-    cell::{Cell, Role},
+    cell::{Cell, Provisions, Role},
     digest, handle,
     home::{Lock, SPARES, make_folder},
-    images::Image,
+    indexes,
     kit::WATCHDOG_HASH,
     owner::Owner,
     random_id,
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     sandbox::{Command, Connection, Link, Process, Workspace},
-    spec::{Isolation, Options, Runtime, Size, Source, Spec, Timeout},
+    spec::{Isolation, Network, Options, Runtime, Size, Source, Spec, Timeout},
 };
 
 /// No sandbox's name starts so. A pooled name is `_ROLE-KEY-ID`.
@@ -47,7 +47,7 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub async fn spawn(&self, command: &Command) -> Result<Process> {
-        let started = handle::start(self.link.clone(), command, &self.fleet.notices).await?;
+        let started = handle::start(self.link.clone(), command, &self.fleet).await?;
         let gone = || {
             Error::new(ErrorKind::NotStarted, "the sandbox stopped before the command could start")
                 .fix("try again")
@@ -57,7 +57,7 @@ impl Lease {
 
     /// The user's own folder, if that is the workspace.
     pub fn host_workspace(&self) -> Result<Option<Workspace>> {
-        self.borrowed.clone().map(|path| Workspace::at(path, None)).transpose()
+        self.borrowed.clone().map(Workspace::at).transpose()
     }
 
     pub fn container(&self) -> &str {
@@ -98,11 +98,7 @@ impl Fleet {
             .iter()
             .find(|role| name[1..].starts_with(role.as_str()))
             .map_or("", |role| role.as_str());
-        Link::new(
-            &self.shared.wires,
-            self.home().path(SPARES, name).join("control"),
-            &self.container_name(name, role),
-        )
+        self.link_to(self.home().path(SPARES, name).join("control"), &self.container_name(name, role))
     }
 
     /// A clean sandbox with exactly these options: a warm one if there is one, unless `fresh`.
@@ -124,19 +120,30 @@ impl Fleet {
         }
         // A runtime's tag names its contents, so the warm path needs no engine call.
         let image = match spec.source {
-            Source::Runtime(runtime) => self.runtime_reference(runtime),
+            Source::Runtime(runtime) => self.runtime_reference(runtime)?,
             Source::Image(_) => self.base_image(&spec.source).await?.id,
         };
-        let (spec_json, engine) =
-            (serde_json::json!(spec).to_string(), format!("{:?}", self.settings().engine));
+        let surroundings = format!("{:?} {:?}", self.engine().configured_address(), self.settings().dns);
+        let indexes: String = spec
+            .packages
+            .iter()
+            .filter_map(|it| it.manager())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .map(indexes::fingerprint)
+            .collect();
         let key =
-            digest([&*spec_json, &image, &engine, WATCHDOG_HASH, &format!("{:?}", self.settings().dns)]);
+            digest([&*serde_json::json!(spec).to_string(), &image, &surroundings, &indexes, WATCHDOG_HASH]);
         let family = format!("{PREFIX}{}-{key}", Role::Spare);
         for name in self.home().names(SPARES).iter().filter(|name| !fresh && name.starts_with(&family)) {
             if let Some(hold) = Hold::take(self, name)
                 && let Ok(Some(lease)) = self.claim(name, &spec, Some(hold)).await
             {
-                return Ok(lease);
+                if spec.network != Network::Filtered || lease.link.proxy_listens() || !lease.link.listens() {
+                    return Ok(lease);
+                }
+                // Its proxy has died.
+                self.note_leftover(self.engine().remove(lease.container()).await);
             }
         }
         Box::pin(self.lease_new(spec, &key, fresh)).await
@@ -144,7 +151,8 @@ impl Fleet {
 
     async fn lease_new(&self, spec: Spec, key: &str, fresh: bool) -> Result<Lease> {
         let owner = self.admit(&spec).await?;
-        let (image, installs) = self.provisions(&spec, self.base_image(&spec.source).await?).await?;
+        self.check_free_disk()?;
+        let provisions = self.provisions(&spec, self.base_image(&spec.source).await?).await?;
         // The watchdog would refuse to wipe these anyway; as single-use they hold no place in the pool.
         let is_wipeable = spec.read_only
             && spec.workspace.is_none()
@@ -156,7 +164,7 @@ impl Fleet {
             let has_room = self.make_room(key, is_wipeable && !fresh).await?;
             self.reserve(if has_room { Role::Spare } else { Role::SingleUse }, key)?
         };
-        Ok(self.launch(place, spec, (image, owner), installs).await?.1)
+        Ok(self.launch(place, spec, owner, provisions).await?.1)
     }
 
     /// Clears away the dead, and if a place is `wanted`, evicts an idle spare of another kind to make one.
@@ -211,13 +219,13 @@ impl Fleet {
         &self,
         (role, name, lock): (Role, String, Option<Lock>),
         spec: Spec,
-        image: (Image, Owner),
-        installs: Vec<PathBuf>,
+        owner: Owner,
+        provisions: Provisions,
     ) -> Result<(Cell, Lease)> {
         let folder = self.home().path(SPARES, &name);
         let launched = async {
-            let cell = self.assemble(role, (&name, folder.clone()), spec, image, installs).await?;
-            self.boot(&cell).await?;
+            let mut cell = self.assemble(role, (&name, folder.clone()), spec, owner, provisions).await?;
+            self.boot(&mut cell).await?;
             let stopped = || {
                 Error::new(ErrorKind::NotStarted, "the sandbox stopped as soon as it started")
                     .fix("raise --idle")
@@ -232,7 +240,8 @@ impl Fleet {
             }
             Err(error) => {
                 let _ = self.engine().remove(&self.spare_link(&name).container).await;
-                self.home().discard(&folder).await.and(Err(error))
+                self.note_leftover(self.home().discard(&folder).await);
+                Err(error)
             }
         }
     }
@@ -256,7 +265,7 @@ impl Fleet {
     }
 
     /// The reference of the image that runs of `runtime` use.
-    fn runtime_reference(&self, runtime: Runtime) -> String {
-        format!("{} {:?}", super::images::reference(runtime), self.baked().get(&runtime))
+    fn runtime_reference(&self, runtime: Runtime) -> Result<String> {
+        Ok(format!("{} {:?}", super::runtimes::reference(runtime), self.baked()?.get(&runtime)))
     }
 }

@@ -6,8 +6,8 @@ use napbox_watchdog::protocol::{Request, Status, When};
 
 use super::{
     Fleet,
-    cell::{Cell, Role},
-    home::{Lock, SANDBOXES},
+    cell::{Cell, Provisions, Role},
+    home::{Home, Lock, SANDBOXES, TENANTS, names_in},
     images::Image,
     listing::what_runs,
     record::{Record, Stored},
@@ -17,15 +17,23 @@ use crate::{
     spec::Spec,
 };
 
+/// What a new container is made from.
+pub(super) enum Origin {
+    /// An image, to which the spec's packages are yet to be added.
+    Image(Image),
+    /// All that it needs.
+    Checkpoint(Provisions),
+}
+
 impl Fleet {
     /// Gives the sandbox a new container. The old one is touched only once the new one exists, and is
-    /// removed only once the new one runs. With a folder of `packages`, the image is complete as it is.
+    /// removed only once the new one runs.
     pub(super) async fn rebuild(
         &self,
         name: &str,
         old: Option<&Record>,
         spec: Spec,
-        (image, packages): (Image, Option<PathBuf>),
+        origin: Origin,
         force: bool,
         reasons: &[String],
     ) -> Result<Cell> {
@@ -38,27 +46,37 @@ impl Fleet {
         }
         self.check_paths(&spec)?;
         let owner = self.admit(&spec).await?;
-        let (image, installs) = match packages {
-            Some(folder) => (image, vec![folder]),
-            None => self.provisions(&spec, image).await?,
+        if old.is_none() {
+            self.check_free_disk()?;
+        }
+        self.home().trim_ballast();
+        let provisions = match origin {
+            Origin::Checkpoint(provisions) => provisions,
+            Origin::Image(image) => self.provisions(&spec, image).await?,
         };
         let _quota = if old_cell.is_none() { self.reserve_place().await? } else { None };
         let attempt = async {
-            let cell =
-                self.assemble(Role::Named, (name, folder.clone()), spec, (image, owner), installs).await?;
+            let mut cell =
+                self.assemble(Role::Named, (name, folder.clone()), spec, owner, provisions).await?;
             let start = async {
                 if let Some(old) = &old_cell {
                     self.halt_for_rebuild(old, force, reasons).await?;
                 }
                 self.settle(&cell)?;
-                self.boot(&cell).await
+                let was_expected = cell.container.limited;
+                self.boot(&mut cell).await?;
+                if cell.container.limited == was_expected { Ok(()) } else { self.settle(&cell) }
             };
             match start.await {
                 Ok(()) => Ok(cell),
                 Err(error) => {
                     // The record goes back first, so that it never names a container that is gone.
-                    old.map_or(Ok(()), |record| record.save(&folder))?;
-                    self.dismantle(&cell).await.and(Err(error))
+                    let undo = async {
+                        old.map_or(Ok(()), |record| record.save(&folder))?;
+                        self.dismantle(&cell).await
+                    };
+                    self.note_leftover(undo.await);
+                    Err(error)
                 }
             }
         };
@@ -68,7 +86,7 @@ impl Fleet {
             (Err(_), _) if old.is_none() => self.home().discard(&folder).await,
             _ => Ok(()),
         };
-        leftovers.unwrap_or_else(|error| self.notices.warn(format!("left for the next sweep: {error}")));
+        self.note_leftover(leftovers);
         result
     }
 
@@ -77,13 +95,17 @@ impl Fleet {
         refusal.map_or(Ok(()), |status| Err(busy(&old.name, &status, reasons)))
     }
 
-    /// Under `max_sandboxes`, new containers are counted and made one at a time.
+    /// Under `max_sandboxes`, new containers are counted over all tenants, and made one at a time.
     async fn reserve_place(&self) -> Result<Option<Lock>> {
         let Some(most) = self.settings().max_sandboxes else { return Ok(None) };
-        let lock = self.home().lock("quota", SANDBOXES).await?;
+        let host = Home::open(self.home().outermost())?;
+        let lock = host.lock("quota", SANDBOXES).await?;
         self.retire_expired(usize::MAX).await;
-        let has_container = |name: &String| matches!(Record::load(&self.home().path(SANDBOXES, name)), Ok(Stored::Whole(it)) if it.container.is_some());
-        if self.home().names(SANDBOXES).into_iter().filter(has_container).count() >= most {
+        let tenants = host.names(TENANTS).into_iter().map(|name| host.path(TENANTS, &name));
+        let areas = tenants.chain([host.root().into()]).map(|root| root.join(SANDBOXES));
+        let folders = areas.flat_map(|area| names_in(&area).into_iter().map(move |name| area.join(name)));
+        let has_container = |folder: &PathBuf| matches!(Record::load(folder), Ok(Stored::Whole(it)) if it.container.is_some());
+        if folders.filter(has_container).count() >= most {
             return Err(Error::new(
                 ErrorKind::HostFull,
                 format!("there are {most} sandboxes already, which is max_sandboxes"),

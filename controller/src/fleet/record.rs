@@ -1,13 +1,15 @@
-//! What is stored of a named sandbox, and how it is recovered when that is damaged.
+//! What is stored of a named sandbox. A record that cannot be read is never guessed at or overwritten.
 
 use std::{fs, io, path::Path};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Fleet, NAME_LABEL, ROLE_LABEL, SPEC_LABEL,
+    Fleet,
     cell::{Cell, Container, Role},
     home::{SANDBOXES, names_in, save_json},
+    random_id,
+    stored::{self, StoredSpec, Unreadable},
 };
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
@@ -16,12 +18,16 @@ use crate::{
 
 const FORMAT: u32 = 1;
 const FILE: &str = "record.json";
+/// How many times its size a record comes to take in memory, in all the copies that a call makes.
+const COPIES: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub format: u32,
+    #[serde(with = "StoredSpec")]
     pub spec: Spec,
     /// There is none once the sandbox is retired.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub container: Option<Container>,
     /// Set while a live change is under way: the container may not match the spec yet.
     pub unsettled: bool,
@@ -29,7 +35,10 @@ pub(crate) struct Record {
 
 pub(crate) enum Stored {
     Absent,
-    Damaged,
+    /// A `create` is under way, or was killed. Its folder holds nothing of the user's.
+    Unfinished,
+    /// Says what is wrong, and the way out.
+    Damaged(Error),
     Whole(Box<Record>),
 }
 
@@ -38,29 +47,22 @@ impl Record {
         Self { format: FORMAT, spec, container, unsettled: false }
     }
 
-    /// A record of a later format is an error, so that nothing here overwrites it.
+    /// A record of a later format is an error, so that nothing here touches its sandbox.
     pub fn load(folder: &Path) -> Result<Stored> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u32,
-        }
         let path = folder.join(FILE);
         let json = match fs::read(&path) {
-            // A `create` that was killed early leaves a folder with nothing of the user's in it.
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                let holds_files =
-                    ["workspace", "home"].iter().any(|part| !names_in(&folder.join(part)).is_empty());
-                return Ok(if holds_files { Stored::Damaged } else { Stored::Absent });
+                return Ok(without_record(folder));
             }
             json => json.doing("read", &path)?,
         };
-        match serde_json::from_slice::<Self>(&json) {
-            Ok(record) if record.format == FORMAT => Ok(Stored::Whole(record.into())),
-            _ if serde_json::from_slice(&json).is_ok_and(|Header { format }| format > FORMAT) => {
+        match stored::read::<Self>(&json, FORMAT) {
+            Ok(record) => Ok(Stored::Whole(record.into())),
+            Err(Unreadable::Damaged(problem)) => Ok(damaged(folder, &problem)),
+            Err(Unreadable::Later(_)) => {
                 Err(Error::invalid(format!("{} was written by a later napbox", path.display()))
                     .fix("upgrade this one"))
             }
-            _ => Ok(Stored::Damaged),
         }
     }
 
@@ -74,39 +76,56 @@ impl Record {
     }
 }
 
+fn without_record(folder: &Path) -> Stored {
+    if ["workspace", "home"].iter().any(|part| !names_in(&folder.join(part)).is_empty()) {
+        damaged(folder, "it is missing")
+    } else if folder.is_dir() {
+        Stored::Unfinished
+    } else {
+        Stored::Absent
+    }
+}
+
+fn damaged(folder: &Path, problem: &str) -> Stored {
+    let name = folder.file_name().unwrap_or_default().display();
+    let error = Error::invalid(format!(
+        "the record of {name} is damaged: {}: {problem}",
+        folder.join(FILE).display()
+    ));
+    Stored::Damaged(error.fix(format!(
+        "mend that file, or give all its options again to `napbox create {name} --force`, which keeps its files"
+    )))
+}
+
 impl Fleet {
     pub(super) fn cell(&self, name: &str, record: &Record) -> Option<Cell> {
-        let (folder, container) = (self.home().path(SANDBOXES, name), record.container.clone()?);
-        Some(Cell { role: Role::Named, name: name.into(), folder, spec: record.spec.clone(), container })
+        Some(Cell {
+            role: Role::Named,
+            name: name.into(),
+            folder: self.home().path(SANDBOXES, name),
+            spec: record.spec.clone(),
+            container: record.container.clone()?,
+            indexes: None,
+        })
     }
 
-    /// The record, for a caller that holds the sandbox's lock. A damaged one is rebuilt from its container's
-    /// label if there is a container, and from the defaults if not; either way the workspace stays.
-    pub(super) async fn record(&self, name: &str) -> Result<Option<Record>> {
+    /// Loads a record, once there is memory for it.
+    pub(super) async fn load_record(&self, name: &str) -> Result<Stored> {
         let folder = self.home().sandbox(name)?;
-        match Record::load(&folder)? {
-            Stored::Absent => return Ok(None),
-            Stored::Whole(record) => return Ok(Some(*record)),
-            Stored::Damaged => {}
+        if self.account.is_bounded() {
+            let size = folder.join(FILE).metadata().map_or(0, |metadata| metadata.len());
+            self.account.charge(usize::try_from(size).unwrap_or(usize::MAX).saturating_mul(COPIES)).await?;
         }
-        let labels = vec![
-            self.scope_filter(),
-            format!("{NAME_LABEL}={name}"),
-            format!("{ROLE_LABEL}={}", Role::Named),
-        ];
-        let labelled = self.engine().list(labels).await?.into_iter().filter_map(|listed| {
-            let mut record: Record = serde_json::from_str(listed.labels.get(SPEC_LABEL)?).ok()?;
-            let container = record.container.as_mut()?;
-            container.id = listed.id;
-            Some(((listed.running, container.created), record))
-        });
-        let newest =
-            labelled.max_by_key(|(rank, _)| *rank).map(|(_, record)| Record { unsettled: true, ..record });
-        let source =
-            if newest.is_some() { "its spec at creation, without variables" } else { "the default spec" };
-        self.notices.warn(format!("the record of {name} was damaged; it has its files, and {source}"));
-        let record = newest.unwrap_or_else(|| Record::new(self.default_spec(), None));
-        record.save(&folder).map(|()| Some(record))
+        Record::load(&folder)
+    }
+
+    /// The record, for a caller that holds the sandbox's lock.
+    pub(super) async fn record(&self, name: &str) -> Result<Option<Record>> {
+        match self.load_record(name).await? {
+            Stored::Absent | Stored::Unfinished => Ok(None),
+            Stored::Damaged(error) => Err(error),
+            Stored::Whole(record) => Ok(Some(*record)),
+        }
     }
 
     pub(super) async fn existing_record(&self, name: &str) -> Result<Record> {
@@ -115,11 +134,26 @@ impl Fleet {
 
     /// The record, for a caller that does not hold the lock.
     pub(super) async fn read_record(&self, name: &str) -> Result<Record> {
-        if let Stored::Whole(record) = Record::load(&self.home().sandbox(name)?)? {
+        if let Stored::Whole(record) = self.load_record(name).await? {
             return Ok(*record);
         }
         let _lock = self.home().lock(SANDBOXES, name).await?;
         self.existing_record(name).await
+    }
+
+    /// Puts a record of `spec` in place of a damaged one, which is kept beside it. The sandbox is then retired.
+    pub(super) async fn replace_damaged_record(&self, name: &str, spec: Spec) -> Result<Record> {
+        self.stop_containers(name).await?;
+        self.remove_containers(name).await?;
+        let folder = self.home().sandbox(name)?;
+        let kept = folder.join(format!("{FILE}.damaged-{}", &random_id()[..6]));
+        if folder.join(FILE).exists() {
+            fs::copy(folder.join(FILE), &kept).doing("write", &kept)?;
+            self.notices.warn(format!("the damaged record of {name} is kept as {}", kept.display()));
+        }
+        let record = Record::new(spec, None);
+        record.save(&folder)?;
+        Ok(record)
     }
 }
 

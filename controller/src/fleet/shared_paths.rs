@@ -2,10 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use cap_fs_ext::DirExt;
+use cap_std::fs::MetadataExt;
+use napbox_watchdog::control::PinnedMount;
+
 use super::Fleet;
 use crate::{
-    error::{Doing, Error, Result},
-    spec::{Options, Spec},
+    error::{Doing, Error, ErrorKind, Result},
+    sandbox::{open_folder, split},
+    spec::{Isolation, Options, Spec, WORKSPACE, WORKSPACE_ALIAS},
 };
 
 impl Fleet {
@@ -27,7 +32,14 @@ impl Fleet {
 
     fn real_path(&self, path: &Path) -> Result<PathBuf> {
         let real = path.canonicalize().doing("use", path).map_err(|error| error.fix("make it first"))?;
-        if self.home().root().starts_with(&real) || real.starts_with(self.home().root()) {
+        if self.confined && !self.is_in_policy(&real) {
+            let message = format!("this server's policy does not allow the host path {}", path.display());
+            return Err(
+                Error::new(ErrorKind::Forbidden, message).fix("have the operator change policy_paths")
+            );
+        }
+        let state = self.home().outermost();
+        if state.starts_with(&real) || real.starts_with(state) {
             let message = format!(
                 "{} overlaps the state folder, through which a command could control every sandbox",
                 real.display()
@@ -35,6 +47,30 @@ impl Fleet {
             return Err(Error::invalid(message).fix("share a narrower folder, or move NAPBOX_HOME"));
         }
         Ok(real)
+    }
+
+    /// Whether a path that is free of symlinks is one that a server's client may have mounted.
+    pub(crate) fn is_in_policy(&self, real: &Path) -> bool {
+        self.settings()
+            .policy_paths
+            .iter()
+            .any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root)))
+    }
+
+    /// A client with a writable mount could swap a folder for a symlink just as the engine follows its path. So the
+    /// watchdog is told which inode each mount has to show. Only on the host's kernel does it see the host's numbers.
+    pub(super) fn pinned_mounts(&self, spec: &Spec) -> Result<Vec<PinnedMount>> {
+        let sees_inodes = cfg!(target_os = "linux") && spec.isolation == Isolation::Container;
+        if !self.confined || !sees_inodes {
+            return Ok(Vec::new());
+        }
+        let targets = [WORKSPACE, WORKSPACE_ALIAS].map(Path::new);
+        let workspace = spec.workspace.iter().flat_map(|source| targets.map(|target| (source, target)));
+        let mounts = spec.mounts.iter().map(|mount| (&mount.source, &*mount.target));
+        let pin = |(source, target): (&PathBuf, &Path)| {
+            Ok(PinnedMount { target: target.into(), inode: inode_of(source)? })
+        };
+        workspace.chain(mounts).map(pin).collect()
     }
 
     pub(super) fn check_paths(&self, spec: &Spec) -> Result<()> {
@@ -49,4 +85,14 @@ impl Fleet {
         }
         Ok(())
     }
+}
+
+/// Follows no symlink on the way.
+fn inode_of(path: &Path) -> Result<u64> {
+    let (parent, name) = split(path);
+    let mut folder = open_folder(Path::new("/"))?;
+    for part in parent.iter().skip(1) {
+        folder = folder.open_dir_nofollow(part).doing("use", path)?;
+    }
+    Ok(folder.symlink_metadata(name).doing("use", path)?.ino())
 }

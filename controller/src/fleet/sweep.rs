@@ -7,22 +7,28 @@ use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Fleet, NAME_LABEL, ROLE_LABEL,
-    cell::{Cell, KIT_PREFIX, Role},
+    Fleet, NAME_LABEL,
+    cell::{Cell, KIT_PREFIX},
     checkpoints::CHECKPOINTS,
     home::{LOCKS, PACKAGES, SANDBOXES, SPARES, TRASH, names_in},
     kit::{BINARIES, WATCHDOG_HASH},
+    packages::SUPERSEDED,
     record::{Record, Stored},
 };
 use crate::{
     engine::{Listed, RunState},
-    error::Result,
-    notice::Notices,
+    error::{ErrorKind, Result},
     spec::{Span, keywords},
 };
 
 /// How long cached packages are kept after their last use.
 const PACKAGE_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// The same for an install that a newer one has replaced, and that a sandbox may still be copying from.
+const SUPERSEDED_RETENTION: Duration = Duration::from_secs(600);
+
+/// A sandbox with this file in its folder was made with no name, and is kept for this long once retired.
+pub(super) const TEMPORARY: &str = "temporary";
+const TEMPORARY_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
 /// What a sweep may do beyond the usual.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -112,6 +118,7 @@ impl Fleet {
         };
         for name in self.home().names(SANDBOXES).iter().filter(|name| expired(name).is_some()).take(most) {
             if let (Ok(Some(_lock)), Some(cell)) = (self.home().try_lock(SANDBOXES, name), expired(name))
+                && self.check_engine(&cell).await.is_ok()
                 && matches!(
                     self.engine().state(&cell.container.id).await,
                     Ok(RunState::Stopped { .. } | RunState::Gone)
@@ -129,12 +136,14 @@ impl Fleet {
             return;
         };
         let shared = Arc::downgrade(&self.shared);
+        let engine = self.engine.clone();
         let _ = self.shared.housekeeper.set(AbortOnDropHandle::new(runtime.spawn(async move {
             loop {
                 tokio::time::sleep(interval).await;
                 let Some(shared) = shared.upgrade() else { return };
                 // An engine that is down now may be back at the next round.
-                match (Self { shared, notices: Notices::default() }).sweep(&Sweep::default()).await {
+                let fleet = Self::from_parts(shared, engine.clone());
+                match fleet.sweep(&Sweep::default()).await {
                     Ok(done) => {
                         done.iter().for_each(|it| tracing::info!("{} {}: {}", it.action, it.name, it.reason))
                     }
@@ -179,6 +188,13 @@ impl Sweeper<'_> {
         let record = fleet.record(name).await?;
         let cell = record.as_ref().and_then(|record| fleet.cell(name, record));
         let is_current = |listed: &&Listed| cell.as_ref().is_some_and(|cell| cell.container.id == listed.id);
+        if let Some(cell) = cell.as_ref().filter(|_| !containers.iter().any(|listed| is_current(&listed))) {
+            match fleet.check_engine(cell).await {
+                // It is for a sweep on that engine.
+                Err(error) if error.kind == ErrorKind::Engine => return Ok(()),
+                checked => checked?,
+            }
+        }
         for stray in containers.iter().filter(|listed| !is_current(listed) && !listed.running) {
             // A proxy is made, and then started, under the lock; so one that was listed before it may be running now.
             if matches!(fleet.engine().state(&stray.id).await?, RunState::Stopped { .. }) {
@@ -210,6 +226,8 @@ impl Sweeper<'_> {
             .workspaces_older_than
             .map(|Span(it)| it)
             .or(fleet.settings().workspace_retention.duration());
+        let retention =
+            retention.into_iter().chain(folder.join(TEMPORARY).exists().then_some(TEMPORARY_RETENTION)).min();
         if retention.zip(Record::age(&folder)).is_some_and(|(retention, age)| age >= retention) {
             let kept =
                 if record.spec.workspace.is_some() { "; its workspace is yours, and stays" } else { "" };
@@ -224,6 +242,9 @@ impl Sweeper<'_> {
 
     async fn deadlines(&mut self, cell: &Cell, listed: Option<&Listed>) -> Result<()> {
         let (fleet, mut running) = (self.fleet, listed.is_some_and(|listed| listed.running));
+        if running && !self.options.dry_run {
+            fleet.replace_dead_proxy(cell).await?;
+        }
         if running && !cell.spec.self_stop {
             let status = fleet.link(cell).status_after(&Request::Status).await?.filter(|status| !status.busy);
             let is_due =
@@ -251,9 +272,7 @@ impl Sweeper<'_> {
     async fn spare(&mut self, name: &str, containers: &[Listed]) -> Result<()> {
         let fleet = self.fleet;
         let Some(_lock) = fleet.home().try_lock(SPARES, name)? else { return Ok(()) };
-        let is_proxy =
-            |listed: &Listed| listed.labels.get(ROLE_LABEL).is_some_and(|role| role == Role::Proxy.as_str());
-        if containers.iter().any(|listed| listed.running && !is_proxy(listed))
+        if containers.iter().any(|listed| listed.running && !listed.is_proxy())
             || fleet.spare_link(name).answers().await
         {
             return Ok(());
@@ -279,6 +298,8 @@ impl Sweeper<'_> {
                 .and_then(|metadata| metadata.modified())
                 .ok()
                 .and_then(|it| it.elapsed().ok());
+            let retention =
+                if name.starts_with(SUPERSEDED) { retention.min(SUPERSEDED_RETENTION) } else { retention };
             // An image that a container still uses stays, and is tried again by a later sweep.
             if unused.is_some_and(|unused| unused >= retention)
                 && !super::microvm::is_in_use(&path)

@@ -91,6 +91,7 @@ pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
     checks.push(state_folder(fleet));
     if let Ok(traits) = &traits {
         checks.push(disk(fleet, traits));
+        checks.extend(fleet.check_commits().await.err().map(|error| Check::failed("userns-remap", &error)));
         let (images, scopes) = tokio::join!(images(fleet), other_scopes(fleet));
         checks.extend(
             [("images", images), ("scopes", scopes)]
@@ -113,6 +114,8 @@ pub(super) fn judge(facts: &Facts, traits: &Result<Traits>, no_limits: bool) -> 
             ];
         }
         Err(error) if error.message.contains("speaks API") => return vec![Check::failed("api", error)],
+        // It is there and hangs, so there is nothing to start.
+        Err(error) if facts.socket_accepts => return vec![Check::failed("engine", error)],
         Err(error) => {
             let engine = Check::failed("engine", error).mended_by(facts.get_engine(), "");
             // These are the usual reasons why a rootless engine does not come up.
@@ -137,7 +140,12 @@ pub(super) fn judge(facts: &Facts, traits: &Result<Traits>, no_limits: bool) -> 
         cgroups(facts, traits, no_limits),
     ];
     if traits.rootless {
-        checks.extend(rootless(facts));
+        // The engine works, so it may have its ids from a directory service, or run in a virtual machine.
+        let advisory = |check: Check| match check.verdict {
+            Verdict::Failure => Check { verdict: Verdict::Warning, steps: Vec::new(), ..check },
+            _ => check,
+        };
+        checks.extend(rootless(facts).into_iter().map(advisory));
     }
     let module = |name, in_kernel, in_engine, fix| match (in_kernel, in_engine) {
         (true, false) => {
@@ -248,7 +256,7 @@ fn disk(fleet: &Fleet, traits: &Traits) -> Check {
     let check = Check::ok("disk", format!("{} free under {}", free.rounded(), place.display()));
     let (detail, fix) = (check.detail.clone(), "free space, as with `napbox sweep` and `docker image prune`");
     match free {
-        _ if free < fleet.settings().min_free_disk.unwrap_or(Size::mib(256)) => {
+        _ if free < Size::mib(256) || fleet.check_free_disk().is_err() => {
             check.bad(Verdict::Failure, detail, fix)
         }
         _ if free < Size::gib(2) => check.bad(Verdict::Warning, detail, fix),

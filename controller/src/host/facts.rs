@@ -42,6 +42,7 @@ pub struct Facts {
     /// Whether the address was named by the user, and is no engine that setup could start.
     pub is_custom: bool,
     pub socket_denied: bool,
+    pub socket_accepts: bool,
     pub has_dockerd: bool,
     pub has_podman: bool,
     pub kernel_apparmor: bool,
@@ -80,7 +81,7 @@ impl Facts {
         };
         let blockers = ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"];
         let (address, socket) = (fleet.engine().address(), fleet.engine().socket());
-        let refusal = socket.and_then(|socket| UnixStream::connect(socket).err());
+        let connection = socket.map(UnixStream::connect);
         let usual = ["/run/docker.sock", "/podman/podman.sock"].iter().any(|end| address.ends_with(end));
         let services =
             format!("/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/cgroup.controllers");
@@ -94,7 +95,8 @@ impl Facts {
             },
             address,
             is_custom: !usual,
-            socket_denied: refusal.is_some_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
+            socket_accepts: matches!(connection, Some(Ok(_))),
+            socket_denied: matches!(connection, Some(Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied),
             has_dockerd: has_program("dockerd"),
             has_podman: has_program("podman"),
             kernel_apparmor: read("/sys/module/apparmor/parameters/enabled") == "Y",

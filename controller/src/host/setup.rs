@@ -16,8 +16,9 @@ use super::{
     remedy::Step,
 };
 use crate::{
+    engine::is_unreachable,
     error::{Doing, Error, ErrorKind, Result},
-    fleet::{BASE, Fleet},
+    fleet::{BASE, Fleet, apt_repositories},
     spec::{Isolation, Language, Package, Runtime},
 };
 
@@ -114,11 +115,12 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
 
     let needs_toolkit = wanted.isolation.contains(&Isolation::Microvm) && !fleet.has_toolkit().await?;
     if !missing.is_empty() || needs_toolkit {
+        fleet.check_commits().await?;
         worker.ensure_base().await?;
     }
     for runtime in &runtimes {
         if !wanted.print {
-            fleet.pull(*runtime).await?;
+            fleet.provide(*runtime).await?;
         }
         worker.done.extend(missing.contains(&runtime).then(|| format!("napbox pull {runtime}")));
     }
@@ -193,16 +195,25 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
         if fleet.engine().image(BASE).await?.is_some() || fleet.engine().image(official).await?.is_some() {
             return Ok(());
         }
+        let mut cause = format!("no registry has {official}");
         if self.print {
-            self.done.push(format!("# only if no registry has {official}:"));
-        } else if fleet.pulled(official).await.is_ok() {
-            return Ok(());
+            self.done.push(format!("# only if {cause}:"));
+        } else {
+            let Err(error) = fleet.pulled(official).await else { return Ok(()) };
+            // A rate limit or a bad certificate is to be mended, unless the operator has named another source.
+            if !is_unreachable(&error) && fleet.settings().debian_mirror.is_none() {
+                return Err(if error.kind == ErrorKind::ImageUnavailable {
+                    Fleet::without_base(error)
+                } else {
+                    error
+                });
+            }
+            fleet.notices.warn(format!("making a base from a Debian mirror: {}", error.message));
+            cause = error.message;
         }
-        let Some(mirror) = self.debian_mirror().await else {
-            let error = Error::new(
-                ErrorKind::ImageUnavailable,
-                format!("no registry has {official}, and no Debian mirror is known"),
-            );
+        let Some(mirror) = self.debian_mirror("").await else {
+            let error =
+                Error::new(ErrorKind::ImageUnavailable, format!("{cause}, and no Debian mirror is known"));
             return if self.print {
                 Ok(())
             } else {
@@ -223,12 +234,11 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
         let slim = ["doc", "man", "locale", "info"]
             .map(|part| format!("--dpkgopt=path-exclude=/usr/share/{part}/*"));
         let words = ["mmdebstrap", "--variant=minbase"].into_iter().chain(slim.iter().map(String::as_str));
-        let step = self.facts.as_root(words.chain([
-            "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-            "trixie",
-            "-",
-            mirror.as_str(),
-        ]));
+        let security =
+            self.debian_mirror("-security").await.map(|mirror| format!("deb {mirror} trixie-security main"));
+        let sources = [mirror.as_str()].into_iter().chain(security.as_deref());
+        let words = words.chain(["--dpkgopt=path-include=/usr/share/doc/*/copyright", "trixie", "-"]);
+        let step = self.facts.as_root(words.chain(sources));
         self.run(step, Some(archive.try_clone().doing("use", &path)?)).await?;
         if self.print {
             return Ok(());
@@ -240,23 +250,24 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
             .await
     }
 
-    /// The mirror of this Debian's own release, without any login, which the base would keep.
-    async fn debian_mirror(&self) -> Option<Url> {
+    /// The mirror of this Debian's own release with `suffix` added, without any login, which the base would keep.
+    async fn debian_mirror(&self, suffix: &str) -> Option<Url> {
         let from_apt = async {
             let release = fs::read_to_string("/etc/os-release")
                 .ok()
                 .filter(|text| text.lines().any(|line| line == "ID=debian"))?;
             let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="))?;
-            let query = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
-            let targets = tokio::process::Command::new("apt-get").args(query).output().await.ok()?.stdout;
-            let targets = String::from_utf8_lossy(&targets);
-            let uris = targets.lines().filter_map(|line| line.strip_prefix(codename)?.strip_prefix(' '));
-            uris.filter(|uri| uri.starts_with("http"))
-                .min_by_key(|uri| !uri.ends_with("/debian/"))
-                .map(String::from)
+            let repositories = apt_repositories().await.into_iter();
+            let wanted = repositories
+                .filter(|it| it.release == format!("{codename}{suffix}") && it.url.starts_with("http"));
+            wanted.map(|it| it.url).min_by_key(|url| !url.ends_with(&format!("/debian{suffix}/")))
         };
-        let mut url = Url::parse(&self.fleet.settings().debian_mirror.clone().or(from_apt.await)?).ok()?;
-        let _ = (url.set_username(""), url.set_password(None));
+        let text = match &self.fleet.settings().debian_mirror {
+            Some(chosen) => suffix.is_empty().then(|| chosen.clone()),
+            None => from_apt.await,
+        };
+        let mut url = Url::parse(&text?).ok()?;
+        url.set_username("").and_then(|()| url.set_password(None)).ok()?;
         Some(url)
     }
 }

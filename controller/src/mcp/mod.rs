@@ -7,7 +7,7 @@ use std::time::Duration;
 use rmcp::{
     RoleServer, ServerHandler, ServiceExt,
     handler::server::wrapper::Parameters,
-    model::{CallToolResult, Implementation, ServerCapabilities, ServerConfig},
+    model::{CallToolResult, Implementation, ProgressNotificationParam, ServerCapabilities, ServerConfig},
     schemars::{self, JsonSchema},
     service::RequestContext,
     tool, tool_handler, tool_router,
@@ -23,7 +23,9 @@ use crate::{
 
 /// The model's sandboxes are kept apart from the user's own, which may have mounts and networks.
 const TENANT: &str = "mcp";
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
+/// Clients commonly give up on a call after a minute, unless they ask for progress and count from that.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(50);
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct Tools(Fleet);
@@ -45,6 +47,7 @@ struct Needs {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct RunCode {
     /// The source. Print what you want to see.
     code: String,
@@ -61,6 +64,7 @@ struct RunCode {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct RunCommand {
     /// The sandbox's name. It is created on first use, with Python, Node.js, git and curl.
     sandbox: String,
@@ -68,6 +72,13 @@ struct RunCommand {
     command: String,
     #[serde(flatten)]
     needs: Needs,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ListFiles {
+    #[serde(flatten)]
+    at: Location,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -80,6 +91,7 @@ struct Location {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct ReadFile {
     #[serde(flatten)]
     at: Location,
@@ -89,6 +101,7 @@ struct ReadFile {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct WriteFile {
     #[serde(flatten)]
     at: Location,
@@ -124,9 +137,13 @@ impl Tools {
         let (fleet, warnings) = Warnings::of(&self.0);
         let ran = async {
             let (run, _reservation) = self.policy().run(run?).await?;
-            fleet.run(run.with(|it| it.max_output(render::COLLECTED).cancel_on(context.ct))).await
+            fleet.run(run.with(|it| it.max_output(render::COLLECTED).cancel_on(context.ct.clone()))).await
         };
-        render::result(ran.await.map(|ran| render::ran(&ran, &warnings.take())))
+        let ran = tokio::select! {
+            ran = ran => ran,
+            never = report_progress(&context) => match never {},
+        };
+        render::result(ran.map(|ran| render::ran(&ran, &warnings.take())))
     }
 
     async fn files(
@@ -144,6 +161,17 @@ impl Tools {
             blocking(move || work(workspace)).await
         };
         render::result(done.await)
+    }
+}
+
+/// Says that a call is still under way, if the client has asked to be told.
+async fn report_progress(context: &RequestContext<RoleServer>) -> std::convert::Infallible {
+    let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
+    let began = std::time::Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS_EVERY).await;
+        let progress = ProgressNotificationParam::new(token.clone(), began.elapsed().as_secs_f64());
+        let _ = context.peer.notify_progress(progress).await;
     }
 }
 
@@ -180,7 +208,7 @@ impl Tools {
 
     #[tool(
         description = "Run a shell command in a named sandbox, and return its output and exit code. Files in /workspace and $HOME \
-        are kept between calls, and a process started with & lives on. The timeout is 120 seconds by default."
+        are kept between calls, and a process started with & lives on. The timeout is 50 seconds by default."
     )]
     async fn run_command(
         &self,
@@ -231,7 +259,7 @@ impl Tools {
     }
 
     #[tool(description = "List a folder of a sandbox's workspace.", annotations(read_only_hint = true))]
-    async fn list_files(&self, Parameters(at): Parameters<Location>) -> CallToolResult {
+    async fn list_files(&self, Parameters(ListFiles { at }): Parameters<ListFiles>) -> CallToolResult {
         self.files(&at.sandbox, move |files| Ok(render::listing(&files.list(&at.path)?))).await
     }
 }
@@ -250,7 +278,9 @@ pub async fn serve(fleet: &Fleet) -> Result<()> {
     let failed = |error: &dyn std::fmt::Display| {
         Error::invalid(format!("the MCP session failed: {error}")).fix("have an MCP client start this")
     };
-    let service =
-        Tools(fleet.tenant(TENANT)?).serve(rmcp::transport::stdio()).await.map_err(|error| failed(&error))?;
+    let service = Tools(fleet.confined_tenant(TENANT)?)
+        .serve(rmcp::transport::stdio())
+        .await
+        .map_err(|error| failed(&error))?;
     service.waiting().await.map(drop).map_err(|error| failed(&error))
 }

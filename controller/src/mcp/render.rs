@@ -10,12 +10,13 @@ use rmcp::model::{CallToolResult, ContentBlock};
 
 use crate::{Entry, EntryKind, Ran, Result, Size, error::Doing, sandbox::whole_characters};
 
-/// How much of each stream is read, so that its end can be shown too.
-pub const COLLECTED: Size = Size::mib(16);
+/// How much of each stream is kept, from both its ends.
+pub const COLLECTED: Size = Size::bytes(SHOWN as u64);
 /// About 4,000 tokens.
 const SHOWN: usize = 16_000;
 /// The most that models accept.
 const MAX_IMAGE: usize = 3_750_000;
+const MAX_SIDE: usize = 8000;
 const MAX_FILES: usize = 10;
 
 pub type Blocks = Vec<ContentBlock>;
@@ -54,6 +55,16 @@ fn picture(bytes: &[u8]) -> Option<ContentBlock> {
         [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => "webp",
         _ => return None,
     };
+    let Ok(size) = imagesize::blob_size(bytes) else {
+        return Some(ContentBlock::text(format!("A {kind} picture that is damaged.")));
+    };
+    if size.width.max(size.height) > MAX_SIDE {
+        let imagesize::ImageSize { width, height } = size;
+        let advice = format!("scale or cut it to {MAX_SIDE} on each side to see it");
+        return Some(ContentBlock::text(format!(
+            "A {kind} picture of {width} by {height} pixels; {advice}."
+        )));
+    }
     Some(match bytes.len() {
         ..=MAX_IMAGE => ContentBlock::image(BASE64_STANDARD.encode(bytes), format!("image/{kind}")),
         _ => ContentBlock::text(format!(
@@ -76,9 +87,19 @@ pub fn ran(Ran { output, fetched }: &Ran, warnings: &[String]) -> Blocks {
         streams
             .iter()
             .filter(|(_, text)| !text.is_empty())
-            .map(|(name, text)| format!("{name}:\n{}", cut(text).trim_end())),
+            .map(|(name, text)| format!("{name}:\n{}", text.trim_end())),
     );
-    parts.extend(output.truncated.then(|| format!("Output past the first {COLLECTED} was dropped.")));
+    parts.extend(
+        output
+            .truncated
+            .then(|| "Some output was left out; write long output to a file and read that in parts.".into()),
+    );
+    parts.extend(
+        output
+            .exit
+            .output_open
+            .then(|| "A process lives on; what it writes from now on is not shown.".into()),
+    );
     parts.extend(warnings.iter().map(|warning| warning.replace("add --allow", "add to allow_hosts:")));
     parts.extend(fetched.missing.iter().map(|(path, reason)| format!("{path} is missing: {reason}")));
     parts.extend(

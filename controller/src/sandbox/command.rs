@@ -16,6 +16,8 @@ use crate::{
 };
 
 const LABEL_CHARS: usize = 60;
+/// Linux's limit on one argument.
+const MAX_ARGUMENT: usize = (128 << 10) - 1;
 
 /// Names a command within its sandbox. As text: eight hexadecimal digits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -60,9 +62,25 @@ impl Command {
 
     /// A line for `sh -c`.
     pub fn shell(script: impl Into<OsString>) -> Self {
-        let script = script.into();
-        let label = script.to_string_lossy().into_owned();
-        Self { label, ..Self::new(["sh".into(), "-c".into(), script]) }
+        Self::default().script("sh", script.into())
+    }
+
+    /// Has `shell` run a script. One that is too long for one argument is passed in several.
+    pub(crate) fn script(self, shell: &str, script: OsString) -> Self {
+        let label =
+            String::from_utf8_lossy(&script.as_encoded_bytes()[..script.len().min(frame::MAX_PAYLOAD)])
+                .into_owned();
+        let mut argv = vec![shell.into(), "-c".into()];
+        if script.len() <= MAX_ARGUMENT {
+            argv.extend(script.as_encoded_bytes().starts_with(b"-").then(|| "--".into()));
+            argv.push(script);
+        } else {
+            let parts = script.as_encoded_bytes().chunks(MAX_ARGUMENT);
+            let joined: String = (1..=parts.len()).map(|number| format!("${{{number}}}")).collect();
+            argv.extend([format!(r#"eval "set --; {joined}""#).into(), shell.into()]);
+            argv.extend(parts.map(|part| OsString::from_vec(part.into())));
+        }
+        Self { label, ..self.argv(argv) }
     }
 
     pub(crate) fn argv(mut self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
@@ -132,6 +150,17 @@ impl Command {
         Path::new(WORKSPACE).join(&self.launch.cwd).display().to_string()
     }
 
+    fn launch_size(&self) -> usize {
+        let arguments = if let Program::Argv(argv) = &self.launch.program { &argv[..] } else { &[] };
+        let variables = self.launch.env.iter().map(|(name, value)| name.len() + value.len());
+        arguments.iter().map(Vec::len).chain(variables).sum::<usize>() + self.launch.cwd.len()
+    }
+
+    /// The bytes of its arguments, variables and input.
+    pub(crate) fn size(&self) -> usize {
+        self.launch_size() + self.input.as_ref().map_or(0, Bytes::len)
+    }
+
     /// What PID 1 is told, and the frame that launches the command.
     pub(super) fn encode(&self) -> Result<(CommandInfo, Vec<u8>)> {
         self.launch.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
@@ -145,14 +174,21 @@ impl Command {
             return Err(Error::invalid("a timeout of zero would kill the command at once")
                 .fix("use off for no timeout"));
         }
+        let too_large = || {
+            Error::new(ErrorKind::TooLarge, "the command and its variables are over 8 MiB")
+                .fix("pass the data in a file or on standard input")
+        };
+        // Checked before any copy is made, and again with the framing.
+        if self.launch_size() > frame::MAX_PAYLOAD {
+            return Err(too_large());
+        }
         let launch = frame::message(&Input::Launch(Launch {
             cwd: self.working_folder(),
             timeout,
             ..self.launch.clone()
         }));
         if launch.len() > frame::MAX_PAYLOAD {
-            return Err(Error::new(ErrorKind::TooLarge, "the command and its variables are over 8 MiB")
-                .fix("pass the data in a file or on standard input"));
+            return Err(too_large());
         }
         let secrets = self.launch.secrets.iter().filter(|secret| !secret.is_empty());
         let label = secrets.fold(self.label.clone(), |label, secret| label.replace(secret, "***"));

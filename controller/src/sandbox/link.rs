@@ -2,9 +2,8 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
     io::{self, Write},
-    os::{fd::AsRawFd, unix::net::UnixStream},
+    os::unix::net::UnixStream,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
@@ -27,16 +26,12 @@ use crate::{
 const PROMPT: Duration = Duration::from_millis(500);
 /// How long an unpaused one gets, on a host that is badly overloaded.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Socket addresses end at 104 bytes on macOS and 108 on Linux.
-const LONGEST_ADDRESS: usize = 100;
-
 /// Beside a microVM's control folder: that of the container around it, and the folder of the socket to the guest.
 pub(crate) const VM_CONTROL: &str = "vm/control";
 pub(crate) const VM_LINK: &str = "vm/link";
 
 /// What all links of one controller share.
 pub(crate) struct Wires {
-    pub engine: Engine,
     transport: Transport,
     /// By container.
     relays: Mutex<HashMap<String, Arc<Relay>>>,
@@ -44,8 +39,8 @@ pub(crate) struct Wires {
 }
 
 impl Wires {
-    pub fn new(engine: Engine, transport: Transport) -> Self {
-        Self { engine, transport, relays: Mutex::default(), opening_relay: tokio::sync::Mutex::default() }
+    pub fn new(transport: Transport) -> Self {
+        Self { transport, relays: Mutex::default(), opening_relay: tokio::sync::Mutex::default() }
     }
 
     fn relays(&self) -> std::sync::MutexGuard<'_, HashMap<String, Arc<Relay>>> {
@@ -56,16 +51,13 @@ impl Wires {
 #[derive(Clone)]
 pub(crate) struct Link {
     pub wires: Arc<Wires>,
+    pub engine: Engine,
     pub control: Arc<Path>,
     /// The container's id or name.
     pub container: Arc<str>,
 }
 
 impl Link {
-    pub fn new(wires: &Arc<Wires>, control: PathBuf, container: &str) -> Self {
-        Self { wires: wires.clone(), control: control.into(), container: container.into() }
-    }
-
     pub fn phase(&self) -> Option<Phase> {
         Phase::load(&self.control).ok()
     }
@@ -73,6 +65,16 @@ impl Link {
     /// Whether the watchdog seems to be gone, as far as can be told without the engine.
     pub fn has_left(&self) -> bool {
         self.phase() != Some(Phase::Running) || self.dial_now().is_err()
+    }
+
+    /// Whether its socket takes a connection, which proves that it runs whatever any engine says.
+    pub fn listens(&self) -> bool {
+        connect(&self.guest_link().unwrap_or_else(|| self.control.to_path_buf())).is_ok()
+    }
+
+    /// The same for the proxy of a filtered network.
+    pub fn proxy_listens(&self) -> bool {
+        connect(&self.proxy_folder()).is_ok()
     }
 
     /// Whether the watchdog runs, or may: one that cannot be asked is given the benefit of the doubt.
@@ -98,7 +100,7 @@ impl Link {
             if let Ok(reply) = tokio::time::timeout(patience, connection.frames.reply()).await {
                 return Ok(reply.map_err(garbled)?.map(|reply| (reply, connection)));
             }
-            if self.wires.engine.state(&self.container).await == Ok(RunState::Paused) {
+            if self.engine.state(&self.container).await == Ok(RunState::Paused) {
                 return Err(self.paused());
             }
         }
@@ -165,10 +167,10 @@ impl Link {
         if let Ok(stream) = self.dial_now() {
             return Ok(Some(stream));
         }
-        let relay = match Relay::open(&self.wires.engine, &self.container).await {
+        let relay = match Relay::open(&self.engine, &self.container).await {
             Ok(relay) => Arc::new(relay),
             Err(error) => {
-                return match self.wires.engine.state(&self.container).await? {
+                return match self.engine.state(&self.container).await? {
                     RunState::Paused => Err(self.paused()),
                     RunState::Running if self.phase() == Some(Phase::Running) => Err(error),
                     _ => Ok(None),
@@ -182,13 +184,23 @@ impl Link {
     }
 }
 
-fn connect(control: &Path) -> io::Result<UnixStream> {
-    if control.as_os_str().len() + SOCKET.len() < LONGEST_ADDRESS {
-        return UnixStream::connect(control.join(SOCKET));
-    }
-    // Where there is no /proc this fails, and the relay takes over.
-    let folder = File::open(control)?;
-    UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+/// Goes by a descriptor: a guest or a builder can put a symlink in the socket's place, and the path may be too long
+/// for an address. Where there is no /proc this fails, and the relay takes over.
+#[cfg(target_os = "linux")]
+fn connect(folder: &Path) -> io::Result<UnixStream> {
+    use std::os::fd::AsRawFd;
+
+    use rustix::fs::{Mode, OFlags, open, openat};
+
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let folder = open(folder, flags | OFlags::DIRECTORY, Mode::empty())?;
+    let socket = openat(folder, SOCKET, flags, Mode::empty())?;
+    UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd()))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn connect(folder: &Path) -> io::Result<UnixStream> {
+    UnixStream::connect(folder.join(SOCKET))
 }
 
 pub(super) fn garbled(error: io::Error) -> Error {

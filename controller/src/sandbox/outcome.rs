@@ -6,10 +6,16 @@ use bytes::Bytes;
 use napbox_watchdog::protocol::{self, Cause, StopReason};
 use serde::{Deserialize, Serialize};
 
+use super::capture::Overflow;
 use crate::spec::keywords;
 
 /// The status of a command that timed out, as `timeout(1)` has it.
 const TIMED_OUT: i32 = 124;
+/// For a command that was cut short and exited with 0 all the same: the statuses of SIGTERM and SIGKILL.
+const TERMINATED: i32 = 143;
+const KILLED: i32 = 137;
+/// The status of napbox's own failures.
+const UNKNOWN: i32 = 125;
 
 /// One thing that a running command did.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,11 +43,12 @@ keywords! {
 }
 
 /// How a command ended.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Exit {
     /// Its status as a shell gives it: 128 plus the number of a signal that killed it, and 124 for a timeout.
+    /// It is never 0 for a command that was cut short.
     pub exit_code: i32,
     /// The signal that killed it.
     pub signal: Option<i32>,
@@ -55,16 +62,35 @@ pub struct Exit {
     pub cut_off: Option<Cutoff>,
     /// How long it ran.
     pub duration_ms: u64,
+    /// Whether a process that it left running can still write to its output. What that writes later is not included.
+    #[serde(default)]
+    pub output_open: bool,
+}
+
+/// An end that nobody saw, and so no success.
+impl Default for Exit {
+    fn default() -> Self {
+        Self {
+            exit_code: UNKNOWN,
+            signal: None,
+            timed_out: false,
+            cancelled: false,
+            oom_killed: false,
+            cut_off: None,
+            duration_ms: 0,
+            output_open: false,
+        }
+    }
 }
 
 impl Exit {
-    /// The status for a script to go by: the command's own, but never 0 if it passed the disk limit.
+    /// The status for a script to go by.
     pub fn status(&self) -> i32 {
-        if self.exit_code == 0 && self.cut_off == Some(Cutoff::Disk) { 137 } else { self.exit_code }
+        self.exit_code
     }
     /// Whether it ran to its end and exited with 0.
     pub fn success(&self) -> bool {
-        self.exit_code == 0 && self.cut_off.is_none() && !self.cancelled
+        self.exit_code == 0
     }
 
     /// What ended it, in words, if that was not its own doing.
@@ -72,7 +98,9 @@ impl Exit {
         Some(match self.cut_off {
             Some(Cutoff::Lifetime) => "the sandbox reached its hard deadline; raise --lifetime",
             Some(Cutoff::Stop) => "the sandbox was stopped",
-            Some(Cutoff::Disk) => "the sandbox passed its disk limit; delete some files or raise --disk",
+            Some(Cutoff::Disk) => {
+                "the sandbox passed its disk limit, or its host is short of space; delete some files or raise --disk"
+            }
             None if self.timed_out => "the command timed out; raise --timeout",
             None if self.cancelled => "the command was cancelled",
             None if self.oom_killed => {
@@ -83,13 +111,19 @@ impl Exit {
     }
 }
 
-impl From<&protocol::Exit> for Exit {
-    fn from(exit: &protocol::Exit) -> Self {
-        let timed_out = exit.cause == Some(Cause::Timeout);
+impl Exit {
+    pub(crate) fn reported(exit: &protocol::Exit, output_open: bool) -> Self {
+        let exit_code = match (exit.cause, exit.code) {
+            (Some(Cause::Timeout), _) => TIMED_OUT,
+            (Some(Cause::Stopped(_)), 0) => TERMINATED,
+            (Some(Cause::Disk), _) | (Some(_), 0) => KILLED,
+            (_, code) => code,
+        };
         Self {
-            exit_code: if timed_out { TIMED_OUT } else { exit.code },
+            exit_code,
+            output_open,
             signal: exit.signal,
-            timed_out,
+            timed_out: exit.cause == Some(Cause::Timeout),
             cancelled: exit.cause == Some(Cause::Cancelled),
             oom_killed: exit.oom_killed,
             cut_off: match exit.cause {
@@ -111,18 +145,18 @@ pub struct Output {
     /// How it ended.
     #[serde(flatten)]
     pub exit: Exit,
-    /// The start of its standard output.
+    /// Its standard output. Of one that is over the cap there are both ends, and a line that marks the gap.
     #[serde(serialize_with = "lossy")]
     #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub stdout: Vec<u8>,
-    /// The start of its standard error.
+    /// Its standard error, likewise.
     #[serde(serialize_with = "lossy")]
     #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub stderr: Vec<u8>,
     /// Whether any output is missing.
     pub truncated: bool,
     #[serde(skip)]
-    full: [bool; 2],
+    overflows: [Overflow; 2],
 }
 
 fn lossy<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
@@ -140,49 +174,25 @@ impl Output {
         String::from_utf8_lossy(&self.stderr)
     }
 
-    /// Takes in one event, keeping at most `cap` bytes of each stream and never half a character.
+    /// Takes in one event, keeping at most `cap` bytes of each stream and never half a character. The ends of the
+    /// streams are added with the exit.
     pub fn record(&mut self, event: Event, cap: usize) {
-        let (kept, full, bytes) = match event {
-            Event::Stdout(bytes) => (&mut self.stdout, &mut self.full[0], bytes),
-            Event::Stderr(bytes) => (&mut self.stderr, &mut self.full[1], bytes),
-            Event::Gap(_) => return self.truncated = true,
-            Event::Exit(exit) => return self.exit = exit,
-        };
-        let room = if *full { 0 } else { cap.saturating_sub(kept.len()) };
-        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
-        if bytes.len() > room && !*full {
-            (*full, self.truncated) = (true, true);
-            kept.truncate(whole_characters(kept));
+        let [stdout, stderr] = &mut self.overflows;
+        match event {
+            Event::Stdout(bytes) => self.truncated |= stdout.push(&mut self.stdout, &bytes, cap),
+            Event::Stderr(bytes) => self.truncated |= stderr.push(&mut self.stderr, &bytes, cap),
+            Event::Gap(_) => self.truncated = true,
+            Event::Exit(exit) => {
+                self.exit = exit;
+                self.close();
+            }
         }
     }
-}
 
-/// The length of `bytes` without a last UTF-8 character that is not finished.
-pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
-    let tail =
-        bytes[bytes.len().saturating_sub(3)..].utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-    bytes.len()
-        - if str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) { tail.len() } else { 0 }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn the_cap_keeps_the_longest_whole_prefix(text in "[aé€😀]{0,12}", cap in 0..40usize, step in 1..5usize) {
-            let mut output = Output::default();
-            for chunk in text.as_bytes().chunks(step) {
-                output.record(Event::Stdout(Bytes::copy_from_slice(chunk)), cap);
-            }
-            let end = (0..=cap.min(text.len())).rfind(|end| text.is_char_boundary(*end)).unwrap();
-            prop_assert_eq!(output.stdout_text(), &text[..end]);
-            prop_assert_eq!(output.truncated, text.len() > cap);
-        }
+    /// Adds the ends of the streams that were over the cap.
+    pub(super) fn close(&mut self) {
+        let [stdout, stderr] = std::mem::take(&mut self.overflows);
+        stdout.append_to(&mut self.stdout);
+        stderr.append_to(&mut self.stderr);
     }
 }

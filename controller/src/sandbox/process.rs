@@ -17,11 +17,14 @@ use super::{
     link::{garbled, unexpected},
 };
 use crate::{
+    budget::{Account, UNCOUNTED},
     error::{Error, ErrorKind, Result},
     spec::Size,
 };
 
 const DEFAULT_MAX_OUTPUT: Size = Size::mib(1);
+/// What the buffers on the way of a busy stream take.
+const STREAM_BUFFERS: usize = 1 << 20;
 
 /// A command's events as they happen. Dropping the one that started the command cancels it.
 pub struct Process {
@@ -36,6 +39,9 @@ pub struct Process {
     cancel_on_drop: bool,
     max_output: Size,
     report: Vec<u8>,
+    /// What its output may come to take in memory, until that has been charged to `account`.
+    uncharged: usize,
+    pub(crate) account: Account,
     helpers: Vec<AbortOnDropHandle<()>>,
     /// Runs once the command has ended.
     pub(crate) epilogue: Option<Box<dyn FnOnce() + Send + Sync>>,
@@ -111,6 +117,8 @@ impl Process {
             cancel_on_drop: false,
             max_output: DEFAULT_MAX_OUTPUT,
             report: Vec::new(),
+            uncharged: STREAM_BUFFERS,
+            account: Account::default(),
             helpers: Vec::new(),
             epilogue: None,
         }
@@ -203,6 +211,10 @@ impl Process {
 
     /// The next event, or `None` after the last. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Event>> {
+        if self.uncharged > 0 && self.offset > UNCOUNTED as u64 {
+            self.account.charge(self.uncharged).await?;
+            self.uncharged = 0;
+        }
         let event = loop {
             let Some(frames) = &mut self.frames else { break self.replay.pop_front() };
             match frames.next().await.map_err(garbled)? {
@@ -210,9 +222,13 @@ impl Process {
                 Some((Tag::Stderr, bytes)) => break Some(Event::Stderr(bytes)),
                 Some((_, payload)) => match frame::decode(&payload).map_err(garbled)? {
                     Reply::Gap(resume) => break Some(Event::Gap(resume.saturating_sub(self.offset))),
-                    Reply::Exited(exit) => {
-                        self.replay.push_back(Event::Exit((&exit).into()));
-                        (self.frames, self.report) = (None, exit.report);
+                    Reply::Exited { exit, output_open } => {
+                        self.replay.push_back(Event::Exit(Exit::reported(&exit, output_open)));
+                        self.frames = None;
+                        // A trap may have written it although the code was cut short.
+                        if exit.cause.is_none() {
+                            self.report = exit.report;
+                        }
                     }
                     Reply::Done => self.frames = None,
                     other => return Err(unexpected(&other)),
@@ -254,16 +270,24 @@ impl Process {
                 });
             }
         }
-        self.replay.extend(entry.exit.as_ref().map(|exit| Event::Exit(exit.into())));
+        self.replay
+            .extend(entry.exit.as_ref().map(|exit| Event::Exit(Exit::reported(exit, entry.output_open))));
         Ok(())
     }
 
-    /// Reads to the end, keeping the start of each stream up to the command's cap.
+    /// Says that the reader keeps up to `cap` bytes of each stream, which it has to copy once.
+    pub(crate) fn will_keep(&mut self, cap: usize) {
+        self.uncharged = self.uncharged.saturating_add(cap.saturating_mul(5) / 2);
+    }
+
+    /// Reads to the end, keeping both ends of each stream up to the command's cap.
     pub async fn collect(&mut self) -> Result<Output> {
+        self.will_keep(self.max_output.as_usize());
         let mut output = Output::default();
         while let Some(event) = self.next().await? {
             output.record(event, self.max_output.as_usize());
         }
+        output.close();
         Ok(output)
     }
 
@@ -308,7 +332,7 @@ fn not_started(error: LaunchError, command: &Command) -> Error {
         }
         (Step::Exec, E2BIG) => {
             Error::new(ErrorKind::CommandNotRunnable, format!("{program}: the arguments are too long"))
-                .fix("keep each under 128 KiB, and pass more in a file")
+                .fix("keep each under 128 KiB and a shell line under 1 MiB, and pass more in a file")
         }
         (Step::Exec, _) => {
             Error::new(ErrorKind::CommandNotRunnable, format!("{program}: cannot be executed: {cause}"))

@@ -11,17 +11,15 @@ use std::{
 
 use cap_fs_ext::OpenOptionsSyncExt;
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions};
-use napbox_watchdog::{protocol::Request, tree};
-use serde::{Deserialize, Serialize};
+use napbox_watchdog::{bundle::Bundle, protocol::Request, tree};
 
 use super::{
-    Copier, Link, draft_name, open_folder, open_through,
+    Allowance, Copier, Draft, Entry, EntryKind, Link, Purpose, Upload, check_destination,
+    copy::BLOCK,
+    open_folder, open_through,
     paths::{below_workspace, copied_name, is_escape, names_a_folder, outside, relative, split},
 };
-use crate::{
-    error::{Doing, Error, Result},
-    spec::keywords,
-};
+use crate::error::{Doing, Error, Result};
 
 /// File calls closer together than this restart the idle clock only once.
 const TOUCH_EVERY: Duration = Duration::from_millis(20);
@@ -41,73 +39,27 @@ struct Shared {
     /// Who is to own what is written. Only root can, and needs to, give files away.
     owner: Option<(u32, u32)>,
     link: Option<Link>,
+    allowance: Option<Allowance>,
     runtime: Option<tokio::runtime::Handle>,
     touched: Mutex<Option<Instant>>,
 }
 
-keywords! {
-    /// What a name in a workspace is.
-    EntryKind {
-        /// A regular file.
-        File = "file",
-        /// A folder.
-        Folder = "folder",
-        /// A symbolic link.
-        Symlink = "symlink",
-        /// A FIFO, socket or device.
-        Other = "other",
-    }
-}
-
-/// A name in a workspace.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Entry {
-    /// Its last component.
-    pub name: String,
-    /// What it is.
-    pub kind: EntryKind,
-    /// Its length in bytes.
-    pub size: u64,
-    /// Its permission bits.
-    pub mode: u32,
-    /// When it last changed, in milliseconds since the Unix epoch.
-    pub modified_ms: i64,
-    /// A symlink's target.
-    pub target: Option<String>,
-}
-
-impl Entry {
-    fn new(name: &std::ffi::OsStr, metadata: &Metadata) -> Self {
-        let kinds = [
-            (metadata.is_file(), EntryKind::File),
-            (metadata.is_dir(), EntryKind::Folder),
-            (metadata.is_symlink(), EntryKind::Symlink),
-        ];
-        let kind = kinds.into_iter().find(|(is, _)| *is).map_or(EntryKind::Other, |(_, kind)| kind);
-        let name = name.to_string_lossy().into_owned();
-        Self {
-            name,
-            kind,
-            target: None,
-            size: metadata.len(),
-            mode: metadata.mode() & 0o7777,
-            modified_ms: metadata
-                .mtime()
-                .saturating_mul(1000)
-                .saturating_add(metadata.mtime_nsec() / 1_000_000),
-        }
-    }
-}
-
 impl Workspace {
-    pub(crate) fn at(path: PathBuf, link: Option<Link>) -> Result<Self> {
+    /// A folder that no named sandbox has.
+    pub(crate) fn at(path: PathBuf) -> Result<Self> {
+        Self::of_sandbox(path, None, None)
+    }
+
+    pub(crate) fn of_sandbox(
+        path: PathBuf,
+        link: Option<Link>,
+        allowance: Option<Allowance>,
+    ) -> Result<Self> {
         let root = open_folder(&path)?;
         let metadata = root.dir_metadata().doing("open", &path)?;
         let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
         let runtime = tokio::runtime::Handle::try_current().ok();
-        Ok(Self(Arc::new(Shared { root, path, owner, link, runtime, touched: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { root, path, owner, link, allowance, runtime, touched: Mutex::default() })))
     }
 
     /// Where it is on the host.
@@ -135,13 +87,18 @@ impl Workspace {
     /// Writes a file in place, making missing folders.
     pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
         self.beneath("write", path.as_ref(), |path| {
-            self.create(path, OpenOptions::new().create(true).truncate(true))?.write_all(bytes.as_ref())
+            self.account_for((bytes.as_ref().len() as u64).next_multiple_of(BLOCK))?;
+            let mut file = match self.create(path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => self.truncate(path),
+                created => created,
+            }?;
+            file.write_all(bytes.as_ref())
         })
     }
 
     /// Writes a file that must not exist yet.
     pub(crate) fn write_new(&self, name: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.create(name, OpenOptions::new().create_new(true))?.write_all(bytes)
+        self.create(name)?.write_all(bytes)
     }
 
     /// Starts to stream a file in. It takes the place of any old one only at [`Upload::finish`].
@@ -152,13 +109,42 @@ impl Workspace {
             if existing.as_ref().is_some_and(Metadata::is_dir) {
                 return Err(io::ErrorKind::IsADirectory.into());
             }
-            let draft = split(&target).0.join(draft_name());
-            let file = self.create(&draft, OpenOptions::new().create_new(true))?;
-            let upload = Upload { workspace: self.clone(), file, draft, target };
-            existing.map_or(Ok(()), |old| {
-                upload.file.set_permissions(PermissionsExt::from_mode(old.mode() & 0o777))
-            })?;
-            Ok(upload)
+            let (parent, name) = split(&target);
+            let draft = Draft::new(&self.make_folders(parent)?)?;
+            // A file that is replaced keeps its mode and its owner.
+            let replaced = existing.as_ref().map(|old| (old.uid(), old.gid()));
+            if let Some((uid, gid)) = self.0.owner.map(|usual| replaced.unwrap_or(usual)) {
+                fchown(&draft.file, Some(uid), Some(gid))?;
+            }
+            if let Some(old) = existing {
+                draft.file.set_permissions(PermissionsExt::from_mode(old.mode() & 0o777))?;
+            }
+            Ok(Upload::new(self.clone(), draft, name.into()))
+        })
+    }
+
+    /// Refuses at once `bytes` that the disk limit has no room for, and otherwise keeps that room for this handle.
+    #[cfg(feature = "cli")]
+    pub(crate) fn reserve(&self, path: &Path, bytes: u64) -> Result<()> {
+        self.0.allowance.iter().try_for_each(|allowance| allowance.reserve(bytes)).doing("write", path)
+    }
+
+    /// How many names a folder holds.
+    #[cfg(feature = "cli")]
+    pub(crate) fn count(&self, path: &Path) -> Result<usize> {
+        self.beneath("list", path, |path| Ok(self.0.root.read_dir(path)?.count()))
+    }
+
+    /// What is at and below `path`, as the watchdog would pack it.
+    pub(crate) fn bundle(&self, path: &Path, limit: u64) -> Result<Bundle> {
+        self.beneath("read", path, |path| {
+            let mut bundle = Bundle::default();
+            let real = self.follow_links(path)?;
+            if self.0.root.exists(&real) {
+                let (parent, name) = split(&real);
+                bundle.add(&self.0.root.open_dir(parent)?, name, path.into(), limit)?;
+            }
+            Ok(bundle)
         })
     }
 
@@ -198,9 +184,8 @@ impl Workspace {
         let relative = relative(path.as_ref())?;
         let (parent, name) = split(&relative);
         self.beneath_as("link", path.as_ref(), parent, |parent| {
-            self.copier(self.0.owner, |copier| {
-                copier.symlink(target.as_ref(), &self.make_folders(parent)?, name)
-            })
+            let copier = Copier { owner: self.0.owner, ..Copier::default() };
+            copier.symlink(target.as_ref(), &self.make_folders(parent)?, name)
         })
     }
 
@@ -243,7 +228,9 @@ impl Workspace {
             let into_folder = names_a_folder(target) || self.0.root.is_dir(path);
             let path = if into_folder { path.join(copied_name(source)) } else { self.follow_links(path)? };
             let (parent, target) = split(&path);
-            self.copier(self.0.owner, |copier| copier.copy(&from, name, &self.make_folders(parent)?, target))
+            let progress = |bytes| self.account_for(bytes);
+            let copier = Copier { owner: self.0.owner, purpose: Purpose::Inbound, progress: Some(&progress) };
+            copier.copy(&from, name, &self.make_folders(parent)?, target).map(drop)
         })
     }
 
@@ -255,6 +242,7 @@ impl Workspace {
             let metadata = self.0.root.metadata(&real)?;
             if metadata.is_file() || metadata.is_dir() { Ok(real) } else { Err(not_regular()) }
         })?;
+        check_destination(target)?;
         if self.0.root.is_file(&real)
             && let Some(mut sink) = open_through(target)?
         {
@@ -272,16 +260,26 @@ impl Workspace {
             return Err(Error::invalid(format!("{} cannot be copied into itself", source.display())));
         }
         let to = open_folder(parent)?;
-        let copied = self
-            .0
-            .root
-            .open_dir(split(&real).0)
-            .and_then(|from| self.copier(None, |it| it.copy(&from, split(&real).1, &to, name)));
-        copied.doing("copy", source)
+        let from = self.0.root.open_dir(split(&real).0).doing("copy", source)?;
+        let progress = |_| {
+            self.touch();
+            Ok(())
+        };
+        let copier = Copier { owner: None, purpose: Purpose::Outbound, progress: Some(&progress) };
+        copier.copy(&from, split(&real).1, &to, name).map(drop).doing("copy", source)
     }
 
-    fn copier<T>(&self, owner: Option<(u32, u32)>, work: impl FnOnce(Copier<'_>) -> T) -> T {
-        work(Copier { owner, link: false, heartbeat: Some(&|| self.touch()) })
+    pub(super) fn allowance(&self) -> Option<&Allowance> {
+        self.0.allowance.as_ref()
+    }
+
+    /// Takes room for bytes that a folder will show in a moment.
+    fn account_for(&self, bytes: u64) -> io::Result<()> {
+        self.touch();
+        self.0
+            .allowance
+            .iter()
+            .try_for_each(|allowance| allowance.spend(bytes).map(|()| allowance.settle(bytes)))
     }
 
     fn beneath<T>(&self, verb: &str, path: &Path, work: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
@@ -346,20 +344,31 @@ impl Workspace {
         }
     }
 
-    fn create(&self, path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-        let (file, metadata) = match self.open_regular(path, options.write(true)) {
+    /// Makes a file that must not exist yet, and any missing folders above it.
+    fn create(&self, path: &Path) -> io::Result<File> {
+        let create = || self.0.root.open_with(path, OpenOptions::new().write(true).create_new(true));
+        let file = match create() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.make_folders(split(path).0)?;
-                self.open_regular(path, options)
+                self.make_folders(split(path).0).and_then(|_| create())
             }
             result => result,
         }?;
+        if let Some((uid, gid)) = self.0.owner {
+            fchown(&file, Some(uid), Some(gid))?;
+        }
+        Ok(file.into_std())
+    }
+
+    /// Empties a file, which keeps its owner. Where `path` is a symlink to nothing, that is made.
+    fn truncate(&self, path: &Path) -> io::Result<File> {
+        let (file, metadata) = match self.open_regular(path, OpenOptions::new().write(true).truncate(true)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return self.create(&self.follow_links(path)?);
+            }
+            opened => opened?,
+        };
         if metadata.mode() & 0o6000 != 0 {
             file.set_permissions(PermissionsExt::from_mode(metadata.mode() & 0o777))?;
-        }
-        // A file of someone else's in a borrowed folder keeps its owner.
-        if let Some((uid, gid)) = self.0.owner.filter(|_| metadata.uid() == 0) {
-            fchown(&file, Some(uid), Some(gid))?;
         }
         Ok(file)
     }
@@ -379,7 +388,7 @@ impl Workspace {
     }
 
     /// Restarts the idle clock of a running sandbox.
-    fn touch(&self) {
+    pub(super) fn touch(&self) {
         let Some(link) = &self.0.link else { return };
         let mut touched = self.0.touched.lock().unwrap_or_else(PoisonError::into_inner);
         if touched.is_none_or(|last| last.elapsed() >= TOUCH_EVERY) {
@@ -394,37 +403,4 @@ impl Workspace {
 
 fn not_regular() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "it is a FIFO, socket or device, not a file")
-}
-
-/// A file on its way into a workspace. Dropped unfinished, it leaves nothing.
-pub struct Upload {
-    workspace: Workspace,
-    file: File,
-    draft: PathBuf,
-    target: PathBuf,
-}
-
-impl Upload {
-    /// Puts the file in its place.
-    pub fn finish(self) -> Result<()> {
-        let root = &self.workspace.0.root;
-        root.rename(&self.draft, root, &self.target).doing("write", &self.target)
-    }
-}
-
-impl Write for Upload {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.workspace.touch();
-        self.file.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        let _ = self.workspace.0.root.remove_file(&self.draft);
-    }
 }

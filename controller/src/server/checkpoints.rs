@@ -2,17 +2,17 @@
 
 use std::io;
 
-use axum::{Extension, Json, body::Bytes, http::StatusCode, response::Response};
+use axum::{Extension, Json, http::StatusCode, response::Response};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
-use tokio::sync::mpsc::Sender;
+
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{
-    Api, files,
-    http::{Answer, Body, Path, Query},
+    Api,
+    http::{Answer, Body, Chunks, Path, Query, chunked},
     sandboxes::converged,
     tenants::Caller,
 };
@@ -20,6 +20,9 @@ use crate::{
     Checkpoint,
     api::{Converged, Warnings},
 };
+
+/// What an archive takes in memory on its way, with the largest manifest.
+const ARCHIVE_BUFFERS: usize = 8 << 20;
 
 pub fn routes() -> Api {
     Api::new()
@@ -67,26 +70,13 @@ async fn discard(Extension(tenant): Caller, Path(tag): Path<String>) -> Answer<S
     Ok(StatusCode::NO_CONTENT)
 }
 
-struct Chunks(Sender<io::Result<Bytes>>);
-
-impl io::Write for Chunks {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0
-            .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
-            .map(|()| bytes.len())
-            .map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Download a checkpoint as one archive.
 #[utoipa::path(get, path = "/v1/checkpoints/{tag}/archive", params(("tag" = String, Path)), responses((status = 200, description = "The archive", content_type = "application/octet-stream")))]
 async fn export(Extension(tenant): Caller, Path(tag): Path<String>) -> Answer<Response> {
     tenant.fleet.find_checkpoint(&tag)?;
-    let (ticket, (sender, response)) = (tenant.queue(None).await?, files::chunked());
+    let ticket = tenant.queue(None).await?;
+    tenant.fleet.account.charge(ARCHIVE_BUFFERS).await?;
+    let (sender, response) = chunked("application/octet-stream");
     tokio::spawn(async move {
         let _ticket = ticket;
         if let Err(error) = tenant.fleet.export_checkpoint(&tag, Chunks(sender.clone())).await {
@@ -104,6 +94,7 @@ async fn import(
     body: axum::body::Body,
 ) -> Answer<Json<Checkpoint>> {
     let _ticket = tenant.queue(Some(tenant.policy().room_for_checkpoint(tag.as_deref())?)).await?;
+    tenant.fleet.account.charge(ARCHIVE_BUFFERS).await?;
     let archive = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     Ok(Json(tenant.fleet.import_checkpoint(archive, tag.as_deref()).await?))
 }

@@ -1,13 +1,14 @@
 //! `/v1`: commands and runs. A client that disconnects cancels what it was waiting for, unless that is detached.
 
-use axum::{Extension, Json, body::Bytes, http::StatusCode, response::Response};
+use axum::{Extension, Json, http::StatusCode, response::Response};
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{
     Api,
-    http::{Answer, Body, Path, Query},
+    http::{Answer, Body, Path, Query, json_answer},
     streams::{Streamed, events},
     tenants::{Caller, Tenant, Ticket},
 };
@@ -42,6 +43,9 @@ struct Finished {
 #[derive(Serialize, ToSchema)]
 struct Detached {
     id: CommandId,
+    /// Left out when there are none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
 }
 
 /// Run a command to its end. A status other than 0 is a result, not an error.
@@ -50,11 +54,14 @@ async fn exec(
     Extension(tenant): Caller,
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
-) -> Answer<Json<Finished>> {
+) -> Answer<Response> {
     let (command, _ticket, (sandbox, warnings)) =
         (closed(request).into_command()?, tenant.admit()?, tenant.runnable(&name).await?);
     let output = sandbox.exec(command).await?;
-    Ok(Json(Finished { ran: Ran { output, ..Ran::default() }, warnings: warnings.take() }))
+    Ok(json_answer(
+        Finished { ran: Ran { output, ..Ran::default() }, warnings: warnings.take() },
+        &tenant.fleet.account,
+    ))
 }
 
 /// Only a stream learns where to write the input.
@@ -83,7 +90,10 @@ async fn detach(
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
 ) -> Answer<Json<Detached>> {
-    Ok(Json(Detached { id: tenant.runnable(&name).await?.0.detach(request.into_command()?).await? }))
+    let _ticket = tenant.admit()?;
+    let (sandbox, warnings) = tenant.runnable(&name).await?;
+    let id = sandbox.detach(request.into_command()?).await?;
+    Ok(Json(Detached { id, warnings: warnings.take() }))
 }
 
 /// List the commands that run, and the latest that ended unattended.
@@ -155,10 +165,10 @@ async fn admit(tenant: &Tenant, request: RunRequest) -> Result<(Run, Ticket)> {
 
 /// Run code or a command in a throwaway sandbox, or in a session.
 #[utoipa::path(post, path = "/v1/run", request_body = RunRequest, responses((status = 200, description = "The result", body = Finished)))]
-async fn run(Extension(tenant): Caller, Body(request): Body<RunRequest>) -> Answer<Json<Finished>> {
+async fn run(Extension(tenant): Caller, Body(request): Body<RunRequest>) -> Answer<Response> {
     let (run, _ticket) = admit(&tenant, RunRequest { exec: closed(request.exec), ..request }).await?;
     let (fleet, warnings) = Warnings::of(&tenant.fleet);
-    Ok(Json(Finished { ran: fleet.run(run).await?, warnings: warnings.take() }))
+    Ok(json_answer(Finished { ran: fleet.run(run).await?, warnings: warnings.take() }, &fleet.account))
 }
 
 /// The same, as a stream. Each `data:` line is a StreamEvent.
@@ -187,7 +197,7 @@ async fn input(
     Extension(tenant): Caller,
     Path(token): Path<String>,
     Query(writing): Query<Writing>,
-    bytes: Bytes,
+    body: axum::body::Body,
 ) -> Answer<StatusCode> {
     let ended = || Error::new(ErrorKind::NotFound, "that input has ended");
     let slot = tenant.inputs().get(&token).cloned().ok_or_else(ended)?;
@@ -196,7 +206,13 @@ async fn input(
     if let Some((rows, columns)) = writing.rows.zip(writing.columns) {
         input.resize(TerminalSize { rows, columns }).await.map_err(|_| ended())?;
     }
-    input.write(&bytes).await.map_err(|_| ended())?;
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| Error::invalid(format!("the body was cut short: {error}")))?;
+        tenant.fleet.account.charge(2 * chunk.len()).await?;
+        input.write(&chunk).await.map_err(|_| ended())?;
+        tenant.fleet.account.keep_only(0);
+    }
     if let Some(input) = slot.take_if(|_| writing.close == Some(true)) {
         input.close().await.map_err(|_| ended())?;
     }

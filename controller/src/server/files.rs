@@ -1,14 +1,14 @@
 //! `/v1`: a workspace's files, as raw bytes in flat memory.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 
 use axum::{
     Extension, Json,
     body::{Body, Bytes},
     http::{HeaderMap, StatusCode, header},
-    response::{IntoResponse, Response},
+    response::Response,
 };
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use serde::Deserialize;
 use tokio::sync::mpsc;
 use utoipa::IntoParams;
@@ -16,15 +16,19 @@ use utoipa_axum::routes;
 
 use super::{
     Api,
-    http::{Answer, Path, Query, announced_length},
+    http::{Answer, Path, Query, announced_length, chunked, json_answer},
     tenants::{Caller, Tenant},
 };
 use crate::{
-    Entry, Error, ErrorKind, Result, Workspace,
-    error::{Doing, blocking},
+    Entry, Error, Result, Workspace,
+    error::{Doing, on_own_thread},
 };
 
 const CHUNK: u64 = 512 << 10;
+/// The most of one file that is in memory on its way.
+const BUFFERS: u64 = 3 << 20;
+/// What a name in a listing takes in memory.
+const ENTRY_COST: usize = 400;
 const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub fn routes() -> Api {
@@ -64,15 +68,13 @@ async fn with_files<T: Send + 'static>(
     name: &str,
     work: impl FnOnce(Workspace) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let _ticket = tenant.admit()?;
     let workspace = tenant.sandbox(name).await?.workspace()?;
-    blocking(move || work(workspace)).await
+    on_own_thread(move || work(workspace)).await
 }
 
-/// A response whose chunks come from another task. An error cuts the connection, so that it cannot pass for whole.
-pub fn chunked() -> (mpsc::Sender<io::Result<Bytes>>, Response) {
-    let (sender, mut receiver) = mpsc::channel(2);
-    let body = Body::from_stream(stream::poll_fn(move |context| receiver.poll_recv(context)));
-    (sender, ([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
+fn buffers_for(length: u64) -> usize {
+    usize::try_from(length.min(BUFFERS)).unwrap_or(usize::MAX)
 }
 
 /// Download a file.
@@ -82,11 +84,13 @@ async fn read(
     Path(name): Path<String>,
     Query(At { path }): Query<At>,
 ) -> Answer<Response> {
-    let (ticket, file) = (tenant.admit()?, with_files(&tenant, &name, |files| files.open(path)).await?);
-    let (mut left, (sender, mut response)) =
-        (file.metadata().map_or(0, |metadata| metadata.len()), chunked());
+    let file = with_files(&tenant, &name, |files| files.open(path)).await?;
+    let ticket = tenant.admit()?;
+    let mut left = file.metadata().map_or(0, |metadata| metadata.len());
+    tenant.fleet.account.charge(buffers_for(left)).await?;
+    let (sender, mut response) = chunked("application/octet-stream");
     response.headers_mut().insert(header::CONTENT_LENGTH, left.into());
-    tokio::task::spawn_blocking(move || {
+    tokio::spawn(on_own_thread(move || {
         let _ticket = ticket;
         while left > 0 {
             let mut chunk = Vec::with_capacity(usize::try_from(left.min(CHUNK)).unwrap_or(0));
@@ -97,7 +101,8 @@ async fn read(
                 0
             };
         }
-    });
+        Ok(())
+    }));
     Ok(response)
 }
 
@@ -113,16 +118,16 @@ async fn write(
     body: Body,
 ) -> Answer<StatusCode> {
     let (_ticket, sandbox) = (tenant.admit()?, tenant.sandbox(&name).await?);
-    let (files, mut room) = (sandbox.workspace()?, sandbox.disk_left());
-    let too_large = || {
-        Error::new(ErrorKind::TooLarge, "the file would take the sandbox past its disk limit")
-            .fix("delete some files, or raise the limit")
-    };
-    if announced_length(&headers).is_some_and(|length| length > room) {
-        return Err(too_large().into());
+    let files = sandbox.workspace()?;
+    let announced = announced_length(&headers);
+    if let Some(length) = announced {
+        let files = files.clone();
+        let path = path.clone();
+        on_own_thread(move || files.reserve(path.as_ref(), length)).await?;
     }
+    tenant.fleet.account.charge(buffers_for(announced.unwrap_or(u64::MAX))).await?;
     let (sender, mut receiver) = mpsc::channel::<Option<Bytes>>(4);
-    let store = blocking(move || {
+    let store = on_own_thread(move || {
         if let Some(target) = how.symlink {
             return files.symlink(target, &path);
         }
@@ -130,7 +135,6 @@ async fn write(
         while let Some(chunk) =
             receiver.blocking_recv().ok_or_else(|| Error::invalid("the upload was cut short"))?
         {
-            room = room.checked_sub(chunk.len() as u64).ok_or_else(too_large)?;
             upload.write_all(&chunk).doing("write", path.as_ref())?;
         }
         upload.finish().and_then(|()| how.mode.map_or(Ok(()), |mode| files.set_mode(&path, mode)))
@@ -171,8 +175,11 @@ async fn list(
     Extension(tenant): Caller,
     Path(name): Path<String>,
     Query(At { path }): Query<At>,
-) -> Answer<Json<Vec<Entry>>> {
-    Ok(Json(with_files(&tenant, &name, |files| files.list(path)).await?))
+) -> Answer<Response> {
+    let folder = path.clone();
+    let count = with_files(&tenant, &name, move |files| files.count(folder.as_ref())).await?;
+    tenant.fleet.account.charge(count * ENTRY_COST).await?;
+    Ok(json_answer(with_files(&tenant, &name, |files| files.list(path)).await?, &tenant.fleet.account))
 }
 
 /// Make a folder, and any missing above it.

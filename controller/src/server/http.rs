@@ -1,17 +1,25 @@
-//! Errors as responses, and extractors whose refusals are such errors.
+//! Responses, and extractors whose refusals are such errors.
+
+use std::io::{self, Write};
 
 use axum::{
     Json,
-    body::Bytes,
-    extract::{self, FromRequest, FromRequestParts, Request},
+    body::{Bytes, HttpBody},
+    extract::{self, FromRequestParts},
     http::{HeaderValue, StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
-use serde::de::DeserializeOwned;
+use http_body_util::BodyExt;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tokio::sync::mpsc;
 
-use super::MAX_BODY;
-use crate::{Error, ErrorKind};
+pub use super::body::Body;
+use crate::{Error, ErrorKind, budget::Account, error::on_own_thread};
+
+const LONGEST_MESSAGE: usize = 12_000;
+/// How much of a large answer is made ready at a time.
+const PIECE: usize = 64 << 10;
 
 pub type Answer<T> = Result<T, Failure>;
 
@@ -47,6 +55,10 @@ impl From<Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let Self(status, error) = self;
+        // A message may quote the request, which may be huge.
+        let message = error.message.chars().take(LONGEST_MESSAGE).collect();
+        let error =
+            Error { message, fix: error.fix.map(|fix| fix.chars().take(LONGEST_MESSAGE).collect()), ..error };
         let mut body = json!(error);
         body["error"] = error.to_string().into();
         let mut response = (status, Json(body)).into_response();
@@ -71,34 +83,76 @@ pub fn with_error_responses(mut document: Value) -> Value {
     document
 }
 
-/// A JSON body, whatever its content type says. An empty one is `{}`.
-pub struct Body<T>(pub T);
+/// Keeps a request charged until its answer has left, which a client that does not read can put off for good.
+pub fn holding(response: Response, account: Account) -> Response {
+    struct Held(Bytes, #[expect(dead_code, reason = "it is there to be dropped")] Account);
 
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
-    type Rejection = Failure;
-
-    async fn from_request(request: Request, state: &S) -> Answer<Self> {
-        let too_large = || {
-            Error::new(ErrorKind::TooLarge, format!("the body is over {MAX_BODY}"))
-                .fix("upload large files by themselves")
-        };
-        if announced_length(request.headers()).is_some_and(|length| length > MAX_BODY.as_bytes()) {
-            return Err(too_large().into());
-        }
-        let bytes =
-            Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
-                StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-                _ => Error::invalid(rejection.body_text()),
-            })?;
-        let json = Some(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii())
-            .filter(|json| !json.is_empty());
-        match json.unwrap_or(b"{}") {
-            json @ [b'{', ..] => serde_json::from_slice(json)
-                .map(Self)
-                .map_err(|error| Error::invalid(format!("bad request: {error}")).into()),
-            _ => Err(Error::invalid("the body is not a JSON object").into()),
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
         }
     }
+
+    let length = response.body().size_hint().exact();
+    if length.is_some() && account.held() == 0 {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    head.headers
+        .extend(length.filter(|length| *length > 0).map(|length| (header::CONTENT_LENGTH, length.into())));
+    let body =
+        body.map_frame(move |frame| frame.map_data(|bytes| Bytes::from_owner(Held(bytes, account.clone()))));
+    Response::from_parts(head, axum::body::Body::new(body))
+}
+
+/// The sending end of a body that a thread writes.
+pub struct Chunks(pub mpsc::Sender<io::Result<Bytes>>);
+
+impl Write for Chunks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(16 * PIECE)];
+        self.0.blocking_send(Ok(Bytes::copy_from_slice(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A response whose chunks come from another task. An error cuts the connection, so that it cannot pass for whole.
+pub fn chunked(content_type: &'static str) -> (mpsc::Sender<io::Result<Bytes>>, Response) {
+    let (sender, mut receiver) = mpsc::channel(2);
+    let body = axum::body::Body::from_stream(futures_util::stream::poll_fn(move |context| {
+        receiver.poll_recv(context)
+    }));
+    (sender, ([(header::CONTENT_TYPE, content_type)], body).into_response())
+}
+
+/// Writes `value` as JSON a piece at a time, as escaping can make it six times as large.
+pub fn json_in_pieces(value: impl Serialize + Send + 'static, sender: mpsc::Sender<io::Result<Bytes>>) {
+    let sink = Chunks(sender.clone());
+    let write = move || {
+        let mut sink = io::BufWriter::with_capacity(PIECE, sink);
+        let written =
+            serde_json::to_writer(&mut sink, &value).map_err(io::Error::from).and_then(|()| sink.flush());
+        written.map_err(|error| Error::io("send the answer", &error))
+    };
+    tokio::spawn(async move {
+        if let Err(error) = on_own_thread(write).await {
+            let _ = sender.send(Err(io::Error::other(error))).await;
+        }
+    });
+}
+
+/// An answer that may be large, which it is only if the request has been charged for it.
+pub fn json_answer(value: impl Serialize + Send + 'static, account: &Account) -> Response {
+    if account.held() == 0 {
+        return Json(value).into_response();
+    }
+    let (sender, response) = chunked("application/json");
+    json_in_pieces(value, sender);
+    response
 }
 
 pub fn announced_length(headers: &header::HeaderMap) -> Option<u64> {

@@ -1,10 +1,13 @@
 //! `napbox serve`: the library over HTTP, as napbox's own API under `/v1` and as isol8's.
 
+mod body;
 mod checkpoints;
 mod commands;
+mod connections;
 mod files;
 mod http;
 mod isol8;
+mod keys;
 mod metrics;
 mod sandboxes;
 mod streams;
@@ -20,9 +23,7 @@ use std::{
 };
 
 use axum::{
-    Json, Router,
-    extract::DefaultBodyLimit,
-    middleware,
+    Json, Router, middleware,
     routing::get,
     serve::{Listener, ListenerExt},
 };
@@ -103,7 +104,6 @@ fn router(server: Arc<Server>) -> Router {
         .layer(middleware::from_fn_with_state(server.clone(), tenants::authenticate))
         .route("/health", get(Json(json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }))))
         .layer(middleware::from_fn_with_state(server.clone(), metrics::count))
-        .layer(DefaultBodyLimit::max(MAX_BODY.as_usize()))
         .with_state(server)
 }
 
@@ -116,15 +116,21 @@ pub async fn serve(
 ) -> Result<()> {
     let tenants = Tenants::open(keys, options.key_file.as_deref(), &settings, options.private)?;
     let server = Arc::new(Server { tenants, metrics: Metrics::default() });
-    let stop = stop_signal(options.private)?;
+    let orphaned = if options.private { client_gone() } else { CancellationToken::new() };
+    let stop = stop_signal(options.private, orphaned.child_token())?;
     tokio::spawn(isol8::expire_sessions(server.clone()));
     if let Some(path) = &options.socket {
         let listener = listen_at(path)?;
         ready(&format!("unix://{}", path.display()));
         // A private server's client has gone, so nobody is left to finish for.
-        run(listener, server, stop, if options.private { Duration::ZERO } else { DRAIN }).await;
+        run(listener, server.clone(), stop, if options.private { Duration::ZERO } else { DRAIN }).await;
         let _ = fs::remove_file(path);
         let _ = path.parent().filter(|_| options.private).map(fs::remove_dir);
+        if orphaned.is_cancelled() {
+            for tenant in server.tenants.all() {
+                tenant.remove_temporaries().await;
+            }
+        }
     } else {
         let address = SocketAddr::new(options.bind, options.port);
         let cannot_listen =
@@ -136,16 +142,10 @@ pub async fn serve(
     Ok(())
 }
 
-async fn run(
-    listener: impl Listener<Addr: std::fmt::Debug>,
-    server: Arc<Server>,
-    stop: CancellationToken,
-    drain: Duration,
-) {
-    let serving =
-        axum::serve(listener, router(server)).with_graceful_shutdown(stop.clone().cancelled_owned());
+async fn run(listener: impl Listener, server: Arc<Server>, stop: CancellationToken, drain: Duration) {
+    let serving = connections::serve(listener, router(server), stop.clone());
     tokio::select! {
-        _ = serving.into_future() => {}
+        () = serving => {}
         () = async { stop.cancelled().await; tokio::time::sleep(drain).await } => {}
     }
 }
@@ -160,21 +160,23 @@ fn listen_at(path: &Path) -> Result<UnixListener> {
     fs::set_permissions(path, fs::Permissions::from_mode(0o660)).doing("protect", path).map(|()| listener)
 }
 
-fn stop_signal(with_parent: bool) -> Result<CancellationToken> {
-    let stop = CancellationToken::new();
+fn stop_signal(with_parent: bool, stop: CancellationToken) -> Result<CancellationToken> {
     // Ctrl-C reaches a private server with its client, which may want to clean up through it.
     for (kind, stops) in [(SignalKind::terminate(), true), (SignalKind::interrupt(), !with_parent)] {
         let (mut signals, stop) =
             (signal(kind).map_err(|error| Error::io("trap signals", &error))?, stop.clone());
         tokio::spawn(async move { signals.recv().await.filter(|()| stops).map(|()| stop.cancel()) });
     }
-    if with_parent {
-        // The client and its forks hold the other end of standard input, so it ends with the last of them.
-        let stop = stop.clone();
-        std::thread::spawn(move || {
-            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-            stop.cancel();
-        });
-    }
     Ok(stop)
+}
+
+/// A private server's client and its forks hold the other end of standard input, so it ends with the last of them.
+fn client_gone() -> CancellationToken {
+    let gone = CancellationToken::new();
+    let signal = gone.clone();
+    std::thread::spawn(move || {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        signal.cancel();
+    });
+    gone
 }

@@ -1,8 +1,12 @@
 //! `/v1/sandboxes` and `/v1/capabilities`.
 
-use axum::{Extension, Json, http::StatusCode};
-use serde::Deserialize;
-use utoipa::IntoParams;
+use axum::{
+    Extension, Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{
@@ -11,8 +15,9 @@ use super::{
     tenants::Caller,
 };
 use crate::{
-    Capability, Created, Info, Options, Result,
+    Capability, Created, Info, Options, Outcome, Result,
     api::{Converged, Warnings},
+    fleet::Overwrite,
 };
 
 pub fn routes() -> Api {
@@ -33,6 +38,8 @@ struct How {
     replace: Option<bool>,
     /// The tag of a checkpoint to start from.
     from: Option<String>,
+    /// The client means to remove it. If it does not, the sandbox is deleted a day after it is retired.
+    temporary: Option<bool>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -64,18 +71,25 @@ async fn create(
     let (force, replace, policy) =
         (how.force.unwrap_or(false), how.replace.unwrap_or(false), tenant.policy());
     let origin = how.from.as_deref().map(|tag| tenant.fleet.find_checkpoint(tag)).transpose()?;
-    let options =
-        policy.options_over(options, origin.map_or_else(|| tenant.fleet.default_spec(), |it| it.spec))?;
+    let options = match origin {
+        Some(origin) => policy.options_over(options, origin.spec)?,
+        None if replace => policy.options(options)?,
+        None => policy.options_for(&name, options).await?,
+    };
     let (ticket, (fleet, warnings)) =
         (tenant.queue(Some(policy.room_for(tenant.own_name(&name)?)?)).await?, Warnings::of(&tenant.fleet));
     let change = async move {
         let _ticket = ticket;
-        match how.from {
-            Some(tag) => fleet.restore(&name, &tag, &options, replace).await,
+        let created = match how.from {
+            Some(tag) => fleet.restore_over(&name, &tag, &options, Overwrite { replace, force }).await,
             None if replace => fleet.replace(&name, &options, force).await,
             None if force => fleet.create_forcibly(&name, &options).await,
             None => fleet.create(&name, &options).await,
+        }?;
+        if how.temporary == Some(true) && created.outcome == Outcome::Created {
+            tenant.adopt_temporary(&name)?;
         }
+        Ok(created)
     };
     converged(change, warnings).await
 }
@@ -118,11 +132,22 @@ async fn remove(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<S
     Ok(StatusCode::NO_CONTENT)
 }
 
+#[derive(Serialize, ToSchema)]
+struct Touched {
+    warnings: Vec<String>,
+}
+
 /// Restart the idle clock, starting the sandbox again if it has stopped.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/touch", params(("name" = String, Path, example = "job")), responses((status = 204, description = "It runs")))]
-async fn touch(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<StatusCode> {
-    tenant.sandbox(&name).await?.touch().await?;
-    Ok(StatusCode::NO_CONTENT)
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/touch", params(("name" = String, Path, example = "job")), responses((status = 204, description = "It runs"), (status = 200, description = "It runs, with warnings", body = Touched)))]
+async fn touch(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<Response> {
+    let (fleet, warnings) = Warnings::of(&tenant.fleet);
+    fleet.sandbox(tenant.own_name(&name)?).await?.touch().await?;
+    let warnings = warnings.take();
+    Ok(if warnings.is_empty() {
+        StatusCode::NO_CONTENT.into_response()
+    } else {
+        Json(Touched { warnings }).into_response()
+    })
 }
 
 /// Stop a sandbox. Its files stay.

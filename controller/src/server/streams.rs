@@ -1,31 +1,84 @@
 //! Server-sent events.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
-use async_stream::try_stream;
-use axum::response::{
-    IntoResponse, Response,
-    sse::{self, KeepAlive, Sse},
+use async_stream::{stream, try_stream};
+use axum::{
+    body::{Body, Bytes},
+    http::header,
+    response::{IntoResponse, Response},
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 
-use super::tenants::{Tenant, Ticket};
-use crate::{
-    Process, Result, Running,
-    api::{Encoder, StreamEvent, Warnings},
+use super::{
+    http::json_in_pieces,
+    tenants::{Tenant, Ticket},
 };
+use crate::{
+    Event, Fetched, Process, Result, Running,
+    api::{Encoder, StreamEvent, Warnings},
+    code::transfer::in_base64,
+};
+
+/// Proxies close a connection that is silent for long.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// The most output in one event. As JSON it can be six times that, and waits in memory for a reader that stalls.
+const EVENT_BYTES: usize = 32 << 10;
+
+fn frame(event: &impl Serialize) -> Bytes {
+    let mut frame = b"data: ".to_vec();
+    let _ = serde_json::to_writer(&mut frame, event);
+    frame.extend(b"\n\n");
+    frame.into()
+}
 
 /// Sends each item as one `data:` line, and an error as `on_error` has it.
 pub fn respond<T: Serialize + 'static>(
     items: impl Stream<Item = Result<T>> + Send + 'static,
     on_error: fn(crate::Error) -> T,
 ) -> Response {
-    let event = move |item: Result<T>| {
-        sse::Event::default().json_data(item.unwrap_or_else(on_error)).unwrap_or_default()
+    send(items.map(move |item| frame(&item.unwrap_or_else(on_error))))
+}
+
+fn send(frames: impl Stream<Item = Bytes> + Send + 'static) -> Response {
+    let kept_alive = stream! {
+        let mut frames = std::pin::pin!(frames);
+        let mut is_between_events = true;
+        loop {
+            match tokio::time::timeout(KEEP_ALIVE, frames.next()).await {
+                Ok(Some(bytes)) => {
+                    is_between_events = bytes.ends_with(b"\n\n");
+                    yield io::Result::Ok(bytes);
+                }
+                Ok(None) => return,
+                Err(_) if is_between_events => yield Ok(Bytes::from_static(b":\n\n")),
+                Err(_) => {}
+            }
+        }
     };
-    Sse::new(items.map(event).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    (headers, Body::from_stream(kept_alive)).into_response()
+}
+
+/// An event, or for much output several.
+pub fn in_parts(event: Event) -> Vec<Event> {
+    let parts =
+        |bytes: &Bytes| bytes.chunks(EVENT_BYTES).map(|part| bytes.slice_ref(part)).collect::<Vec<_>>();
+    match event {
+        Event::Stdout(bytes) => parts(&bytes).into_iter().map(Event::Stdout).collect(),
+        Event::Stderr(bytes) => parts(&bytes).into_iter().map(Event::Stderr).collect(),
+        other => vec![other],
+    }
+}
+
+/// [`StreamEvent::Files`], with no encoded copy of the files.
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "files")]
+struct FilesEvent {
+    #[serde(serialize_with = "in_base64")]
+    files: BTreeMap<String, Vec<u8>>,
+    missing: BTreeMap<String, String>,
 }
 
 pub enum Streamed {
@@ -64,25 +117,34 @@ pub fn events(
         tenant.inputs().insert(token.clone(), Arc::new(Some(input).into()));
         OpenInput(tenant.clone(), token)
     });
-    let stream = try_stream! {
-        let (_ticket, open, process) = (ticket, open, source.process());
-        yield StreamEvent::Start { id: process.id(), terminal: process.has_terminal(), input: open.as_ref().map(|it| it.1.clone()) };
+    let frames = try_stream! {
+        let _ticket = ticket;
+        let input = open.as_ref().map(|open| open.1.clone());
+        let process = source.process();
+        yield frame(&StreamEvent::Start { id: process.id(), terminal: process.has_terminal(), input });
         let mut exit = None;
         while let Some(event) = process.next().await? {
-            for event in encoder.encode(event) {
-                if let StreamEvent::Exit(_) = event { exit = Some(event) } else { yield event }
+            for part in in_parts(event) {
+                for event in encoder.encode(part) {
+                    if let StreamEvent::Exit(_) = event { exit = Some(event) } else { yield frame(&event) }
+                }
             }
         }
         if let Streamed::Run(running) = source {
-            let fetched = running.finish().await?;
-            if fetched != crate::Fetched::default() {
-                let files = fetched.files.into_iter().map(|(path, bytes)| (path, BASE64_STANDARD.encode(bytes))).collect();
-                yield StreamEvent::Files { files, missing: fetched.missing };
+            let Fetched { files, missing } = running.finish().await?;
+            if !files.is_empty() || !missing.is_empty() {
+                let (sender, mut pieces) = tokio::sync::mpsc::channel(2);
+                json_in_pieces(FilesEvent { files, missing }, sender);
+                yield Bytes::from_static(b"data: ");
+                while let Some(Ok(piece)) = pieces.recv().await {
+                    yield piece;
+                }
+                yield Bytes::from_static(b"\n\n");
             }
         }
         for event in warnings.take().into_iter().map(|message| StreamEvent::Warning { message }).chain(exit) {
-            yield event;
+            yield frame(&event);
         }
     };
-    respond(stream, StreamEvent::Error)
+    send(frames.map(|frames: Result<Bytes>| frames.unwrap_or_else(|error| frame(&StreamEvent::Error(error)))))
 }

@@ -1,8 +1,7 @@
 //! Keys. Each has a fleet of its own, in a state folder below the operator's, and a queue of its own.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    fs,
+    collections::{HashMap, HashSet},
     path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -13,25 +12,33 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use futures_util::future::join_all;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     Server,
-    http::{Answer, Failure},
+    connections::Peer,
+    http::{Answer, Failure, holding},
     isol8::{Live, SESSION_PREFIX},
+    keys::named_keys,
 };
 use crate::{
     Error, ErrorKind, Fleet, Input, Network, Result, Sandbox, Settings,
     api::{Policy, Reservation, Warnings},
-    error::Doing,
-    fleet::digest,
+    budget::Budget,
     spec::check_name,
 };
 
 pub type Caller = axum::Extension<Arc<Tenant>>;
+type InputSlot = Arc<tokio::sync::Mutex<Option<Input>>>;
 
+/// How many connections a key may have besides those of its admitted requests.
+const SPARE_CONNECTIONS: usize = 512;
+
+/// A key, as one request has it: its `fleet` charges that request for memory.
+#[derive(Clone)]
 pub struct Tenant {
     pub name: String,
     pub fleet: Fleet,
@@ -40,9 +47,13 @@ pub struct Tenant {
     admitted: Arc<Semaphore>,
     working: Arc<Semaphore>,
     /// Open standard inputs, by token.
-    inputs: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Input>>>>>,
+    inputs: Arc<Mutex<HashMap<String, InputSlot>>>,
     /// isol8's sessions, by sandbox.
-    sessions: Mutex<HashMap<String, Live>>,
+    sessions: Arc<Mutex<HashMap<String, Live>>>,
+    /// The sandboxes with no name that a private server has made.
+    temporaries: Arc<Mutex<HashSet<String>>>,
+    connections: Arc<Semaphore>,
+    budget: Budget,
 }
 
 /// A request's place, until dropped.
@@ -110,7 +121,21 @@ impl Tenant {
         self.policy().permits(&sandbox.spec()).map(|()| (sandbox, warnings))
     }
 
-    pub fn inputs(&self) -> MutexGuard<'_, HashMap<String, Arc<tokio::sync::Mutex<Option<Input>>>>> {
+    /// Notes a sandbox that its client will remove, unless that crashes.
+    pub fn adopt_temporary(&self, name: &str) -> Result<()> {
+        if self.trusted {
+            self.temporaries.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+        }
+        self.fleet.mark_temporary(name)
+    }
+
+    /// For a private server whose client has gone.
+    pub async fn remove_temporaries(&self) {
+        let names = std::mem::take(&mut *self.temporaries.lock().unwrap_or_else(PoisonError::into_inner));
+        join_all(names.iter().map(|name| self.fleet.remove(name))).await;
+    }
+
+    pub fn inputs(&self) -> MutexGuard<'_, HashMap<String, InputSlot>> {
         self.inputs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -121,64 +146,29 @@ impl Tenant {
 
 pub struct Tenants(Vec<([u8; 32], Arc<Tenant>)>);
 
-/// Each key with its name. A key without one is named by its digest, so a name is what lets a key be changed.
-fn named_keys(keys: Vec<String>, file: Option<&Path>) -> Result<BTreeMap<String, String>> {
-    let text = file.map(|path| fs::read_to_string(path).doing("read", path)).transpose()?.unwrap_or_default();
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let from_file = lines.map(|line| {
-        line.split_once(char::is_whitespace).map_or((None, line), |(name, key)| (Some(name), key.trim()))
-    });
-    let mut named = BTreeMap::new();
-    for (name, key) in keys.iter().map(|key| (None, key.trim())).chain(from_file) {
-        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Error::invalid(format!(
-                "the key of {} is empty, or holds a space, a comment or a character that is not ASCII",
-                name.unwrap_or("--key")
-            ))
-            .fix("make one with `openssl rand -hex 24`"));
-        }
-        let name = name.map_or_else(|| format!("key-{}", digest([key])), String::from);
-        check_name(&name)?;
-        if named.insert(key.to_owned(), name.clone()).is_some_and(|other| other != name) {
-            return Err(
-                Error::invalid(format!("the key of {name} is listed under another name too")).fix("keep one")
-            );
-        }
-    }
-    if named.is_empty() {
-        Err(Error::invalid("a server needs a key").fix("give --key, NAPBOX_KEY or --key-file"))
-    } else {
-        Ok(named)
-    }
-}
-
 impl Tenants {
     pub fn open(keys: Vec<String>, file: Option<&Path>, settings: &Settings, trusted: bool) -> Result<Self> {
-        let (operator, mut by_name, mut all) = (Fleet::open(settings.clone())?, HashMap::new(), Vec::new());
-        for (key, name) in named_keys(keys, file)? {
-            if !by_name.contains_key(&name) {
-                let (admitted, working) = (
-                    Semaphore::new(settings.max_runs + settings.max_queue),
-                    Semaphore::new(settings.max_runs.max(1)),
-                );
-                let tenant = Tenant {
-                    fleet: if trusted { operator.clone() } else { operator.tenant(&name)? },
-                    name: name.clone(),
-                    trusted,
-                    admitted: admitted.into(),
-                    working: working.into(),
-                    inputs: Mutex::default(),
-                    sessions: Mutex::default(),
-                };
-                by_name.insert(name.clone(), Arc::new(tenant));
-            }
-            all.push((Sha256::digest(key).into(), by_name[&name].clone()));
+        let operator = Fleet::open(settings.clone())?;
+        let keys = named_keys(&keys, file)?;
+        let names: HashSet<&String> = keys.values().collect();
+        let mut by_name = HashMap::new();
+        for (name, budget) in names.iter().zip(Budget::divide(names.len())) {
+            let requests = settings.max_runs + settings.max_queue;
+            let tenant = Tenant {
+                fleet: if trusted { operator.clone() } else { operator.confined_tenant(name)? },
+                name: (*name).clone(),
+                trusted,
+                admitted: Semaphore::new(requests).into(),
+                working: Semaphore::new(settings.max_runs.max(1)).into(),
+                inputs: Arc::default(),
+                sessions: Arc::default(),
+                temporaries: Arc::default(),
+                connections: Semaphore::new(requests + SPARE_CONNECTIONS).into(),
+                budget,
+            };
+            by_name.insert(*name, Arc::new(tenant));
         }
-        Ok(Self(all))
+        Ok(Self(keys.iter().map(|(key, name)| (Sha256::digest(key).into(), by_name[name].clone())).collect()))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Tenant>> {
@@ -213,6 +203,12 @@ pub async fn authenticate(
         .tenants
         .find(key.trim_ascii())
         .ok_or_else(|| refuse(StatusCode::FORBIDDEN, "Invalid API key"))?;
-    request.extensions_mut().insert(tenant);
-    Ok(next.run(request).await)
+    if let Some(peer) = request.extensions().get::<Peer>() {
+        peer.identify(&tenant.connections)?;
+    }
+    let account = tenant.budget.open_account();
+    let mut tenant = Tenant::clone(&tenant);
+    tenant.fleet.account = account.clone();
+    request.extensions_mut().insert(Arc::new(tenant));
+    Ok(holding(next.run(request).await, account))
 }

@@ -14,18 +14,18 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::rules::HostRule;
+use napbox_proxy::rules::HostRule;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::words::{as_text, check_name, check_variable, keywords, schema};
 pub use self::{
-    options::Options,
+    options::{List, Options},
     package::{Manager, Package},
     runtime::{Language, Runtime},
     units::{Cpus, Size, Span, Timeout},
     words::{Isolation, Mount, Network, Pair, User},
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The workspace, as commands see it.
 pub(crate) const WORKSPACE: &str = "/workspace";
@@ -186,6 +186,42 @@ impl Spec {
                 Error::invalid(format!("two mounts lead to {}", twice.target.display())).fix("keep one")
             );
         }
+        self.check_size()?;
         self.env.iter().try_for_each(|(name, value)| check_variable(name, value))
+    }
+
+    /// A spec is stored, and read by every call.
+    fn check_size(&self) -> Result<()> {
+        const MOST_ENTRIES: usize = 10_000;
+        let bytes = |pairs: &BTreeMap<String, String>| {
+            pairs.iter().map(|(key, value)| key.len() + value.len() + 2).sum()
+        };
+        let too_large =
+            |what: String| Err(Error::new(ErrorKind::TooLarge, what).fix("keep such data in a file"));
+        for (field, pairs, most) in
+            [("variables", &self.env, Size::mib(2)), ("labels", &self.labels, Size::kib(256))]
+        {
+            if most.as_usize() < bytes(pairs) {
+                return too_large(format!("the sandbox's {field} are over {most} together"));
+            }
+        }
+        let lists = [self.allow.len(), self.deny.len(), self.mounts.len(), self.packages.len()];
+        if lists.iter().any(|length| *length > MOST_ENTRIES) {
+            return too_large(format!("a list has over {MOST_ENTRIES} entries"));
+        }
+        Ok(())
+    }
+
+    /// These defaults, with the settings and the workspace of a sandbox that exists.
+    pub(crate) fn with_settings_of(self, existing: &Self) -> Self {
+        Self {
+            idle: existing.idle,
+            lifetime: existing.lifetime,
+            grace: existing.grace,
+            env: existing.env.clone(),
+            labels: existing.labels.clone(),
+            workspace: existing.workspace.clone(),
+            ..self
+        }
     }
 }

@@ -2,19 +2,39 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use napbox_watchdog::rules::HostRule;
-use serde::{Deserialize, Serialize};
+use napbox_proxy::rules::HostRule;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
     Cpus, Isolation, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout, User,
+    keywords,
 };
 use crate::error::{Error, Result};
 
-/// The options of a sandbox. What is left out means its default to `create`, and no change to `update`.
+keywords! {
+    /// An option that holds many values.
+    List {
+        /// The mounts.
+        Mount = "mount",
+        /// The allowed hosts.
+        Allow = "allow",
+        /// The denied hosts.
+        Deny = "deny",
+        /// The packages.
+        Install = "install",
+        /// The variables.
+        Env = "env",
+        /// The labels.
+        Label = "label",
+    }
+}
+
+/// The options of a sandbox. What is left out means no change to `update`. To `create` it means the default, but for
+/// the deadlines, variables and labels of a sandbox that exists, which stay.
 #[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[command(next_help_heading = "Sandbox", about = None, long_about = None)]
-#[serde(default, deny_unknown_fields)]
+#[serde(remote = "Self", default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
     /// One of python, node, bun, deno, bash, node-python (the default), media or browser
@@ -58,10 +78,12 @@ pub struct Options {
     /// A host that a filtered network may reach: a name, *.suffix or an address, with an optional :port
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow: Vec<HostRule>,
     /// A host that it may not reach, whatever is allowed
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deny: Vec<HostRule>,
     /// Make the root filesystem read-only
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
@@ -75,6 +97,7 @@ pub struct Options {
     pub workspace: Option<PathBuf>,
     /// A host path to show inside, read-only unless it ends in :rw
     #[arg(long = "mount", value_name = "SRC:DST[:rw]")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
     /// A variable for every command
     #[arg(long, value_name = "K=V")]
@@ -91,7 +114,12 @@ pub struct Options {
     pub labels: Vec<Pair>,
     /// A package to have installed; a prefix of pip:, npm: or system: picks the manager
     #[arg(long, value_name = "PKG")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub install: Vec<Package>,
+    /// Empty a list first: mount, allow, deny, install, env or label
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub clear: Vec<List>,
     /// One of container (the default), gvisor or microvm
     #[arg(long, value_name = "LEVEL")]
     pub isolation: Option<Isolation>,
@@ -101,6 +129,33 @@ pub struct Options {
     /// Another OCI runtime of the engine's, for which napbox claims nothing
     #[arg(long, value_name = "NAME")]
     pub oci_runtime: Option<String>,
+}
+
+impl Serialize for Options {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+/// In JSON a list that is given empty differs from one that is left out: it is to be cleared.
+impl<'de> Deserialize<'de> for Options {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = serde_json::Map::deserialize(deserializer)?;
+        let lists = [
+            ("mounts", List::Mount),
+            ("allow", List::Allow),
+            ("deny", List::Deny),
+            ("install", List::Install),
+        ];
+        let is_emptied =
+            |key: &str| fields.get(key).and_then(|value| value.as_array()).is_some_and(Vec::is_empty);
+        let emptied: Vec<List> =
+            lists.into_iter().filter(|(key, _)| is_emptied(key)).map(|(_, list)| list).collect();
+        let mut options =
+            Self::deserialize(serde_json::Value::Object(fields)).map_err(serde::de::Error::custom)?;
+        options.clear.extend(emptied);
+        Ok(options)
+    }
 }
 
 macro_rules! setters {
@@ -141,6 +196,12 @@ impl Options {
         self
     }
 
+    /// Empties a list, before any values for it are laid over it.
+    pub fn clear(mut self, list: List) -> Self {
+        self.clear.push(list);
+        self
+    }
+
     /// The image or runtime that is named, if any.
     pub fn source(&self) -> Option<Source> {
         self.image.clone().map(Source::Image).or(self.runtime.map(Source::Runtime))
@@ -159,6 +220,16 @@ impl Options {
         if self.runtime == Some(Runtime::Browser) && base.source.runtime() != self.runtime {
             base.memory = base.memory.max(Size::gib(2));
             (base.shm, base.pids) = (base.shm.max(Size::mib(512)), base.pids.max(1024));
+        }
+        for list in &self.clear {
+            match list {
+                List::Mount => base.mounts.clear(),
+                List::Allow => base.allow.clear(),
+                List::Deny => base.deny.clear(),
+                List::Install => base.packages.clear(),
+                List::Env => base.env.clear(),
+                List::Label => base.labels.clear(),
+            }
         }
         let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
         let implied = (has_rules && base.network == Network::None).then_some(Network::Filtered);

@@ -46,6 +46,20 @@ impl Package {
         Self { manager: self.manager.or(Some(manager)), ..self }
     }
 
+    /// Whether it names one exact version, so that installing it again would give the same.
+    pub(crate) fn is_pinned(&self) -> bool {
+        let version = &self.specifier[self.name().len()..];
+        let is_plain =
+            |version: &str| version.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c));
+        let is_whole = |version: &str| {
+            version.split('.').take(3).filter(|it| it.starts_with(char::is_numeric)).count() == 3
+        };
+        match version.strip_prefix('@') {
+            Some(npm) => is_plain(npm) && is_whole(npm),
+            None => version.split_once("==").is_some_and(|(_, pip)| is_plain(pip.trim())),
+        }
+    }
+
     /// Whether the two are versions of one package.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         let canonical = |package: &Self| match package.manager {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import quote, urlencode
 
-from ._bodies import exec_body, run_body, sandbox_body
+from ._bodies import exec_body, run_body, sandbox_body, temporary_name
 from ._decoder import Decoder, decode_files
 from .errors import InvalidInput
 from .options import CommandLine, ExecOptions, RunOptions, SandboxOptions
@@ -21,6 +21,14 @@ class Call(Generic[T]):
     target: str
     parse: Callable[[bytes], T]
     json: object = None
+    ends_with_exit: bool = True
+    """For a stream: whether one that ends with no exit was cut short."""
+
+
+@dataclass(frozen=True)
+class Detached:
+    id: str
+    warnings: list[str]
 
 
 def _at(*segments: str, **query: str | int | None) -> str:
@@ -31,6 +39,10 @@ def _at(*segments: str, **query: str | int | None) -> str:
 
 def _nothing(_: bytes) -> None:
     return None
+
+
+def _warnings(answer: bytes) -> list[str]:
+    return list(json.loads(answer or "{}").get("warnings", []))
 
 
 def _one(kind: type[T]) -> Callable[[bytes], T]:
@@ -75,9 +87,10 @@ def sandboxes() -> Call[list[SandboxInfo]]:
 
 
 def create(
-    name: str, tag: str | None, force: bool, replace: bool, options: SandboxOptions
+    name: str | None, tag: str | None, force: bool, replace: bool, options: SandboxOptions
 ) -> Call[Converged]:
-    target = _at("sandboxes", name, force=force, replace=replace, **{"from": tag})
+    query = {"force": force, "replace": replace, "from": tag, "temporary": name is None}
+    target = _at("sandboxes", temporary_name() if name is None else name, **query)
     return Call("PUT", target, _one(Converged), sandbox_body(options))
 
 
@@ -89,8 +102,8 @@ def inspect(name: str) -> Call[SandboxInfo]:
     return Call("GET", _at("sandboxes", name), _one(SandboxInfo))
 
 
-def touch(name: str) -> Call[None]:
-    return Call("POST", _at("sandboxes", name, "touch"), _nothing)
+def touch(name: str) -> Call[list[str]]:
+    return Call("POST", _at("sandboxes", name, "touch"), _warnings)
 
 
 def stop(name: str) -> Call[None]:
@@ -113,9 +126,10 @@ def exec_stream(name: str, command: CommandLine, options: ExecOptions) -> Call[N
     return Call("POST", _at("sandboxes", name, "exec", "stream"), _nothing, exec_body(command, options))
 
 
-def detach(name: str, command: CommandLine, options: ExecOptions) -> Call[str]:
+def detach(name: str, command: CommandLine, options: ExecOptions) -> Call[Detached]:
     target = _at("sandboxes", name, "commands")
-    return Call("POST", target, lambda answer: json.loads(answer)["id"], exec_body(command, options))
+    body = exec_body(command, options)
+    return Call("POST", target, lambda answer: Detached(json.loads(answer)["id"], _warnings(answer)), body)
 
 
 def commands(name: str) -> Call[list[CommandInfo]]:
@@ -124,7 +138,7 @@ def commands(name: str) -> Call[list[CommandInfo]]:
 
 def logs(name: str, id: str, offset: int, follow: bool) -> Call[None]:
     target = _at("sandboxes", name, "commands", id, "logs", offset=offset, follow=follow, encoding="base64")
-    return Call("GET", target, _nothing)
+    return Call("GET", target, _nothing, ends_with_exit=follow)
 
 
 def wait(name: str, id: str) -> Call[Exit]:

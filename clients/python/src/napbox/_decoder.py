@@ -17,7 +17,8 @@ def decode_files(body: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 class Decoder:
-    def __init__(self) -> None:
+    def __init__(self, awaits_exit: bool) -> None:
+        self._awaits_exit = awaits_exit
         self.start: dict[str, Any] = {}
         self._unfinished = bytearray()
         self._bodies: deque[dict[str, Any]] = deque()
@@ -35,6 +36,11 @@ class Decoder:
         if self._bodies and self._bodies[0]["type"] == "start":
             self.start = self._bodies.popleft()
 
+    def finish(self) -> None:
+        """Call it once the stream has ended, and has been drained."""
+        if self._awaits_exit:
+            raise errors.ConnectionFailed("the stream ended before the command did")
+
     def drain(self) -> Iterator[Event]:
         while self._bodies:
             body = self._bodies.popleft()
@@ -49,6 +55,7 @@ class Decoder:
                 case "files":
                     yield OutputFiles(decode_files(body), body["missing"])
                 case "exit":
+                    self._awaits_exit = False
                     yield build(Exit, body)
                 case "error":
                     raise errors.from_json(body)

@@ -22,7 +22,7 @@ class _Environment(TypedDict, total=False):
 
 
 class SandboxOptions(_Environment, total=False):
-    """What is left out means its default to `create`, and no change to `update`."""
+    """They mean what the flags of `napbox create` do. An empty list clears the list."""
 
     runtime: Runtime
     image: str
@@ -45,6 +45,7 @@ class SandboxOptions(_Environment, total=False):
     unset_env: Sequence[str]
     labels: Mapping[str, str]
     install: Sequence[str]
+    clear: Sequence[Literal["mount", "allow", "deny", "install", "env", "label"]]
     isolation: Isolation
     require_isolation: bool
     oci_runtime: str

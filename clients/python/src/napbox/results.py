@@ -26,6 +26,8 @@ class Exit:
     oom_killed: bool
     cut_off: Literal["lifetime", "stop", "disk"] | None = None
     duration_ms: int
+    output_open: bool = False
+    """Whether a process that it left running can still write to its output."""
 
     @property
     def ok(self) -> bool:
@@ -135,6 +137,7 @@ class Checkpoint:
     sandbox: str
     created_at: str
     spec: Spec
+    problem: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,8 @@ pub struct RemoteEvents {
     feed: Option<RemoteFeed>,
     terminal: bool,
     outputs: Vec<(PathBuf, Option<PathBuf>)>,
+    /// Whether the stream would be cut short if it ended now. Only logs that are not followed may have no exit.
+    pub awaits_exit: bool,
     fetched: Fetched,
 }
 
@@ -51,6 +53,7 @@ impl RemoteEvents {
             feed: None,
             terminal: false,
             outputs,
+            awaits_exit: true,
             fetched: Fetched::default(),
         };
         let Some(StreamEvent::Start { terminal, input, .. }) = events.read().await? else {
@@ -94,7 +97,10 @@ impl Events for RemoteEvents {
                     return Ok(Some(Event::Stderr(decode_base64(&data)?.into())));
                 }
                 StreamEvent::Gap { missed, .. } => return Ok(Some(Event::Gap(missed))),
-                StreamEvent::Exit(exit) => return Ok(Some(Event::Exit(exit))),
+                StreamEvent::Exit(exit) => {
+                    self.awaits_exit = false;
+                    return Ok(Some(Event::Exit(exit)));
+                }
                 StreamEvent::Error(error) => return Err(error),
                 StreamEvent::Warning { message } => warn(&message),
                 StreamEvent::Files { files, missing } => {
@@ -107,7 +113,7 @@ impl Events for RemoteEvents {
                 StreamEvent::Start { .. } => {}
             }
         }
-        Ok(None)
+        if self.awaits_exit { Err(broken("it ended before the command did")) } else { Ok(None) }
     }
 
     fn feed(&mut self) -> Option<RemoteFeed> {

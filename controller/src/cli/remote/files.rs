@@ -7,14 +7,17 @@ use std::{
 };
 
 use cap_fs_ext::DirExt;
-use cap_std::fs::{Dir, OpenOptions, Permissions};
+use cap_std::fs::{Dir, Permissions};
 use reqwest::{Method, RequestBuilder};
 
 use super::{Remote, body_of, fetch, save, send};
 use crate::{
     Entry, EntryKind, Result,
     error::Doing,
-    sandbox::{Copier, copied_name, draft_name, names_a_folder, open_folder, open_through, split},
+    sandbox::{
+        Copier, Draft, Purpose, check_destination, copied_name, names_a_folder, open_folder, open_through,
+        split,
+    },
 };
 
 struct Files<'a>(&'a Remote, &'a str);
@@ -55,24 +58,16 @@ impl Files<'_> {
 
     /// Names come from the server, so all is written beneath a handle.
     async fn download(&self, source: &Path, entry: Entry, into: &Dir, name: &Path) -> Result<()> {
-        let mode = Permissions::from_std(fs::Permissions::from_mode(entry.mode & 0o777));
+        let mode = fs::Permissions::from_mode(entry.mode & 0o777);
         match (entry.kind, entry.target) {
-            (EntryKind::Symlink, Some(target)) => {
-                Copier::default().symlink(target.as_ref(), into, name).doing("write", name)
-            }
+            (EntryKind::Symlink, Some(target)) => Copier { purpose: Purpose::Outbound, ..Copier::default() }
+                .symlink(target.as_ref(), into, name)
+                .doing("write", name),
             (EntryKind::File, _) => {
-                let (response, draft) =
-                    (send(self.request(Method::GET, "/files", source)?).await?, draft_name());
-                let file = into
-                    .open_with(&draft, OpenOptions::new().write(true).create_new(true))
-                    .doing("write", name)?;
-                let saved = save(response, file.into_std(), name).await;
-                let placed = saved.and_then(|()| {
-                    into.set_permissions(&draft, mode)
-                        .and_then(|()| into.rename(&draft, into, name))
-                        .doing("write", name)
-                });
-                placed.inspect_err(|_| drop(into.remove_file(&draft)))
+                let response = send(self.request(Method::GET, "/files", source)?).await?;
+                let draft = Draft::new(into).doing("write", name)?;
+                save(response, draft.file.try_clone().doing("write", name)?, name).await?;
+                draft.file.set_permissions(mode).and_then(|()| draft.publish(name)).doing("write", name)
             }
             (EntryKind::Folder, _) => {
                 let is_new = into.create_dir(name).is_ok();
@@ -81,7 +76,11 @@ impl Files<'_> {
                     let name = PathBuf::from(&entry.name);
                     Box::pin(self.download(&source.join(&name), entry, &folder, &name)).await?;
                 }
-                if is_new { into.set_permissions(name, mode).doing("write", name) } else { Ok(()) }
+                if is_new {
+                    into.set_permissions(name, Permissions::from_std(mode)).doing("write", name)
+                } else {
+                    Ok(())
+                }
             }
             _ => Ok(()),
         }
@@ -103,6 +102,7 @@ pub async fn copy_in(remote: &Remote, name: &str, source: &Path, target: &Path) 
 
 pub async fn copy_out(remote: &Remote, name: &str, source: &Path, target: &Path) -> Result<()> {
     let files = Files(remote, name);
+    check_destination(target)?;
     let entry = files.stat(source).await?;
     if entry.kind == EntryKind::File
         && let Some(sink) = open_through(target)?

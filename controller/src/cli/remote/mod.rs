@@ -54,6 +54,10 @@ async fn fetch<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
     send(request).await?.json().await.map_err(|error| unreachable(&error))
 }
 
+fn show_warnings(answer: &Value) {
+    answer["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str).for_each(warn);
+}
+
 async fn save(response: Response, file: std::fs::File, path: &Path) -> Result<()> {
     let (mut chunks, mut file) = (response.bytes_stream(), tokio::fs::File::from_std(file));
     while let Some(chunk) = chunks.next().await {
@@ -130,7 +134,9 @@ impl Backend for Remote {
     }
 
     async fn touch(&self, name: &str) -> Result<()> {
-        send(self.sandbox(Method::POST, name, "/touch")?).await.map(drop)
+        let response = send(self.sandbox(Method::POST, name, "/touch")?).await?;
+        show_warnings(&response.json().await.unwrap_or_default());
+        Ok(())
     }
 
     async fn stop(&self, name: &str) -> Result<()> {
@@ -154,6 +160,7 @@ impl Backend for Remote {
     async fn detach(&self, name: &str, command: Command) -> Result<CommandId> {
         let answer: Value =
             fetch(self.sandbox(Method::POST, name, "/commands")?.json(&ExecRequest::of(&command)?)).await?;
+        show_warnings(&answer);
         answer["id"].as_str().unwrap_or_default().parse()
     }
 
@@ -172,7 +179,9 @@ impl Backend for Remote {
             name,
             &format!("/commands/{id}/logs?encoding=base64&offset={offset}&follow={follow}"),
         )?;
-        RemoteEvents::open(self, request, None, Vec::new()).await
+        let mut events = RemoteEvents::open(self, request, None, Vec::new()).await?;
+        events.awaits_exit = follow;
+        Ok(events)
     }
 
     async fn kill(&self, name: &str, id: CommandId, signal: Option<i32>) -> Result<()> {

@@ -69,7 +69,7 @@ if [ "$network" = open ]; then
 elif [ "$network" = filtered ]; then
     proxy=/new/.napbox/gate/control/proxy
     mount -t tmpfs proxy $proxy
-    /new/.napbox/proxy offer $proxy/socket /dev/vport*p2 $proxy/lifeline &
+    /new/.napbox/bridge offer $proxy/socket /dev/vport*p2 $proxy/lifeline &
     until [ -S $proxy/socket ]; do sleep 0.01; done
     chmod 666 $proxy/*
 fi

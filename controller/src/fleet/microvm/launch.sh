@@ -13,13 +13,13 @@ share() {
 share root always
 # The host changes these files too, so the guest must not cache them.
 share shared never
-/.napbox/proxy offer /link/socket /tmp/relay &
+/.napbox/bridge offer /link/socket /tmp/relay &
 
 set --
 case $network in
 open) set -- -netdev user,id=net -device virtio-net-device,netdev=net ;;
 filtered)
-    /.napbox/proxy answer /tmp/proxy &
+    /.napbox/bridge answer /tmp/proxy &
     until [ -S /tmp/proxy ]; do sleep 0.01; done
     set -- -chardev socket,id=proxy,path=/tmp/proxy -device virtserialport,chardev=proxy,nr=2
     ;;
@@ -46,5 +46,5 @@ qemu-system-x86_64 -M microvm,memory-backend=ram,rtc=on -m "$memory" -smp "$cpus
 guest=$!
 
 # A stop from outside becomes the guest's own, with its grace.
-trap '/.napbox/proxy stop /link/socket || kill $guest' TERM
+trap '/.napbox/bridge stop /link/socket || kill $guest' TERM
 while ! wait $guest && kill -0 $guest 2>/dev/null; do :; done

@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     fs,
-    os::unix::fs::{MetadataExt, chown},
+    os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -18,7 +18,7 @@ use napbox_watchdog::{
 
 use super::{
     Fleet,
-    cell::{Cell, Role},
+    cell::{Cell, Provisions, Role},
     digest,
     home::{PACKAGES, make_folder, write_public},
     kit::KIT,
@@ -42,6 +42,13 @@ const MARGIN: Duration = Duration::from_secs(5);
 const KVM: &str = "/dev/kvm";
 const PROOF_WITHIN: Duration = Duration::from_secs(20);
 
+impl Limits {
+    /// Those of the container around a guest that has these.
+    pub fn with_vmm(self) -> Self {
+        Self { memory: self.memory + GUEST_KERNEL.as_bytes() + VMM.as_bytes(), pids: 256, ..self }
+    }
+}
+
 impl Cell {
     pub fn is_microvm(&self) -> bool {
         self.spec.isolation == Isolation::Microvm
@@ -59,10 +66,7 @@ impl Cell {
         let _ = fs::create_dir(self.control().join(PROXY));
         let Some((uid, gid)) = self.container.owner.on_host() else { return Ok(()) };
         let folders = [self.folder.join(VM_LINK), self.control(), self.control().join(journal::FOLDER)];
-        folders
-            .iter()
-            .filter(|it| !it.is_symlink())
-            .try_for_each(|it| chown(it, Some(uid), Some(gid)).doing("hand over", it))
+        folders.iter().try_for_each(|it| lchown(it, Some(uid), Some(gid)).doing("hand over", it))
     }
 
     /// For the container's watchdog, which runs QEMU and nothing else.
@@ -133,31 +137,24 @@ impl Fleet {
         ];
         files.iter().try_for_each(|(name, text)| write_public(&kit.join("vm").join(name), text, 0o644))?;
 
-        let own =
-            |source, target: &str, writable| Bind { source, target: target.into(), writable, ours: true };
         let shared = guest
             .binds
             .iter()
             .enumerate()
             .map(|(index, bind)| Bind { target: format!("/guest/shared/{index}").into(), ..bind.clone() });
         let binds = [
-            own(kit, KIT, false),
-            own(cell.container_control(), CONTROL, true),
-            own(cell.folder.join(VM_LINK), "/link", true),
-            own(rootfs.join("files"), "/guest/root", false),
+            Bind::ours(kit, KIT, false),
+            Bind::ours(cell.container_control(), CONTROL, true),
+            Bind::ours(cell.folder.join(VM_LINK), "/link", true),
+            Bind::ours(rootfs.join("files"), "/guest/root", false),
         ];
         let tmpfs = [(GATE, "rw,mode=700,size=64k"), ("/tmp", "rw,mode=1777,size=1m")]
             .map(|(path, options)| (path.into(), options.into()));
-        let with_vmm = |limits: Limits| Limits {
-            memory: limits.memory + GUEST_KERNEL.as_bytes() + VMM.as_bytes(),
-            pids: 256,
-            ..limits
-        };
         Ok(Blueprint {
             image: toolkit.id,
             binds: binds.into_iter().chain(shared).collect(),
             tmpfs: HashMap::from(tmpfs),
-            limits: guest.limits.map(with_vmm),
+            limits: guest.limits.map(Limits::with_vmm),
             devices: (!cell.spec.emulated).then(|| KVM.into()).into_iter().collect(),
             capabilities: super::blueprint::WATCHDOG_CAPABILITIES.into(),
             read_only: true,
@@ -217,7 +214,7 @@ impl Fleet {
         let container = self.spare_link(&place.1).container;
         let booted = tokio::time::timeout(
             PROOF_WITHIN,
-            Box::pin(self.launch(place, spec, (image, owner), Vec::new())),
+            Box::pin(self.launch(place, spec, owner, Provisions::new(image, Vec::new()))),
         )
         .await;
         self.engine().remove(&container).await?;

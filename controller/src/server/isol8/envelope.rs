@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 
 use super::sessions::{self, Fixed};
 use crate::{
@@ -40,11 +40,36 @@ struct Request {
 }
 
 /// Text, or a Node.js `Buffer` as `JSON.stringify` writes it.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Contents {
-    Text(String),
-    Buffer { data: Vec<u8> },
+struct Contents(Vec<u8>);
+
+/// An untagged enum would first copy the buffer's numbers, at 32 bytes each.
+impl<'de> Deserialize<'de> for Contents {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Buffer {
+            data: Vec<u8>,
+        }
+        struct Either;
+
+        impl<'de> de::Visitor<'de> for Either {
+            type Value = Contents;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("text or a Buffer")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Contents, E> {
+                Ok(Contents(text.into()))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Contents, A::Error> {
+                Buffer::deserialize(de::value::MapAccessDeserializer::new(map))
+                    .map(|buffer| Contents(buffer.data))
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -187,20 +212,14 @@ impl Envelope {
                     )
                 }
             }
-            settings.secrets = sessions::remember_secrets(tenant, &name, settings.secrets);
+            settings.secrets = sessions::remember_secrets(tenant, &name, settings.secrets)?;
             (run.place, run.forgets_variables) = (Place::Named(name), true);
         }
         for package in request.install_packages.unwrap_or_default() {
             options.install.push(package.parse::<crate::Package>()?.or_from(runtime.manager()));
         }
-        for (path, contents) in request.files.unwrap_or_default() {
-            run = run.file(
-                path,
-                match contents {
-                    Contents::Text(text) => text.into_bytes(),
-                    Contents::Buffer { data } => data,
-                },
-            );
+        for (path, Contents(bytes)) in request.files.unwrap_or_default() {
+            run = run.file(path, bytes);
         }
         let readable = request
             .output_paths
@@ -241,7 +260,7 @@ impl Envelope {
         let (run, reservation) = tenant.policy().run(run).await?;
         let setup = given(request.setup_script).map(|script| Command {
             timeout: run.command.timeout.or(Some(CODE_TIMEOUT.into())),
-            ..command.argv(["bash", "-c", "--", &script])
+            ..command.script("bash", script.into())
         });
         Ok((
             Execution {

@@ -5,29 +5,30 @@
 mod envelope;
 mod sessions;
 
-use std::{pin::pin, sync::Arc, time::SystemTime};
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::SystemTime};
 
 use async_stream::try_stream;
 use axum::{
-    Extension, Json, Router,
+    Extension, Router,
     response::Response,
     routing::{delete, get, post},
 };
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use self::envelope::{Envelope, Execution};
 pub use self::sessions::{Live, SESSION_PREFIX, expire_sessions};
 use super::{
     Server,
-    http::{Answer, Body},
-    streams::respond,
+    http::{Answer, Body, json_answer},
+    streams::{in_parts, respond},
     tenants::{Caller, Tenant, Ticket},
 };
 use crate::{
-    Error, ErrorKind, Event, Exit, Fetched, Output, Result,
+    Error, ErrorKind, Event, Exit, Fetched, Language, Result,
     api::{Encoder, StreamEvent},
+    code::transfer::in_base64,
+    sandbox::whole_characters,
 };
 
 /// What isol8 advises for a timeout: the status of SIGKILL.
@@ -57,8 +58,13 @@ fn status(exit: &Exit) -> i32 {
     if exit.timed_out { TIMED_OUT } else { exit.exit_code }
 }
 
-/// The setup script's events and then, unless that failed, the code's.
-fn steps(tenant: Arc<Tenant>, execution: Execution, ticket: Ticket) -> impl Stream<Item = Result<Step>> {
+/// The setup script's events and then, unless that failed, the code's. The reader keeps `kept` bytes of each stream.
+fn steps(
+    tenant: Arc<Tenant>,
+    execution: Execution,
+    ticket: Ticket,
+    kept: usize,
+) -> impl Stream<Item = Result<Step>> {
     try_stream! {
         let (_ticket, Execution { run, setup, session, .. }) = (ticket, execution);
         let visit = session.map(|id| sessions::Visit::begin(&tenant, id));
@@ -66,15 +72,21 @@ fn steps(tenant: Arc<Tenant>, execution: Execution, ticket: Ticket) -> impl Stre
         visit.iter().for_each(sessions::Visit::note);
         if let Some(setup) = setup {
             let mut process = stage.spawn(setup).await?;
+            process.will_keep(kept);
             while let Some(event) = process.next().await? {
                 let failed = matches!(&event, Event::Exit(exit) if !exit.success());
-                yield Step::Event(Phase::Setup, event);
+                for part in in_parts(event) {
+                    yield Step::Event(Phase::Setup, part);
+                }
                 if failed { return }
             }
         }
         let mut running = stage.start().await?;
+        running.will_keep(kept);
         while let Some(event) = running.next().await? {
-            yield Step::Event(Phase::Code, event);
+            for part in in_parts(event) {
+                yield Step::Event(Phase::Code, part);
+            }
         }
         yield Step::Fetched(running.finish().await?);
     }
@@ -90,54 +102,88 @@ fn in_their_words(error: Error) -> Error {
     }
 }
 
-async fn execute(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Json<Value>> {
+/// The start of a stream, which is all that isol8 keeps.
+#[derive(Default)]
+struct Head {
+    bytes: Vec<u8>,
+    total: usize,
+}
+
+impl Head {
+    fn push(&mut self, bytes: &[u8], cap: usize) {
+        self.total += bytes.len();
+        self.bytes.extend_from_slice(&bytes[..bytes.len().min(cap.saturating_sub(self.bytes.len()))]);
+    }
+
+    fn into_text(mut self, cap: usize, suffix: &str) -> String {
+        if self.total > cap {
+            self.bytes.truncate(whole_characters(&self.bytes));
+            self.bytes
+                .extend(format!("\n\n--- OUTPUT TRUNCATED ({} bytes, limit: {cap}) ---", self.total).bytes());
+        }
+        self.bytes.extend(suffix.bytes());
+        String::from_utf8_lossy(&self.bytes).trim_end().into()
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Executed {
+    stdout: String,
+    stderr: String,
+    exit_code: i32,
+    duration_ms: u64,
+    truncated: bool,
+    execution_id: String,
+    runtime: Language,
+    timestamp: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    files: Option<Files>,
+}
+
+#[derive(Serialize)]
+struct Files(#[serde(serialize_with = "in_base64")] BTreeMap<String, Vec<u8>>);
+
+async fn execute(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
     let (execution, reservation) = envelope.into_execution(&tenant, true).await?;
-    let (runtime, cap, wants_files) =
-        (execution.runtime, execution.max_output, !execution.run.outputs.is_empty());
-    let mut steps = pin!(steps(tenant.clone(), execution, tenant.queue(reservation).await?));
-    let (mut output, mut totals, mut files) = (Output::default(), [0; 2], None);
+    let runtime = execution.runtime;
+    let cap = execution.max_output;
+    let wants_files = !execution.run.outputs.is_empty();
+    // Text takes up to three times the bytes that it was made from.
+    let mut steps = pin!(steps(tenant.clone(), execution, tenant.queue(reservation).await?, 3 * cap));
+    let [mut stdout, mut stderr] = <[Head; 2]>::default();
+    let mut exit = Exit::default();
+    let mut files = None;
     while let Some(step) = steps.next().await {
         match step? {
             Step::Event(Phase::Setup, Event::Exit(exit)) if !exit.success() => {
                 let message = format!(
                     "Setup script failed (exit code {}): {}",
                     status(&exit),
-                    output.stderr_text().trim_end()
+                    stderr.into_text(cap, "")
                 );
                 return Err(Error::new(ErrorKind::NotStarted, message).into());
             }
-            Step::Event(Phase::Setup, Event::Exit(_)) => (output, totals) = Default::default(),
-            Step::Event(_, event) => {
-                match &event {
-                    Event::Stdout(bytes) => totals[0] += bytes.len(),
-                    Event::Stderr(bytes) => totals[1] += bytes.len(),
-                    _ => {}
-                }
-                output.record(event, cap);
-            }
-            Step::Fetched(fetched) => files = Some(json!(fetched)["files"].take()).filter(|_| wants_files),
+            Step::Event(Phase::Setup, Event::Exit(_)) => [stdout, stderr] = Default::default(),
+            Step::Event(_, Event::Stdout(bytes)) => stdout.push(&bytes, cap),
+            Step::Event(_, Event::Stderr(bytes)) => stderr.push(&bytes, cap),
+            Step::Event(_, Event::Exit(end)) => exit = end,
+            Step::Event(_, Event::Gap(_)) => {}
+            Step::Fetched(fetched) => files = wants_files.then_some(Files(fetched.files)),
         }
     }
-    let cut = |total: usize| {
-        if total > cap {
-            format!("\n\n--- OUTPUT TRUNCATED ({total} bytes, limit: {cap}) ---")
-        } else {
-            String::new()
-        }
+    let executed = Executed {
+        truncated: stdout.total > cap || stderr.total > cap,
+        stdout: stdout.into_text(cap, ""),
+        stderr: stderr.into_text(cap, if exit.timed_out { "\n--- EXECUTION TIMED OUT ---" } else { "" }),
+        exit_code: status(&exit),
+        duration_ms: exit.duration_ms,
+        execution_id: uuid::Uuid::new_v4().to_string(),
+        runtime,
+        timestamp: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+        files,
     };
-    let late = if output.exit.timed_out { "\n--- EXECUTION TIMED OUT ---" } else { "" };
-    let mut result = json!({
-        "stdout": format!("{}{}", output.stdout_text(), cut(totals[0])).trim_end(),
-        "stderr": format!("{}{}{late}", output.stderr_text(), cut(totals[1])).trim_end(),
-        "exitCode": status(&output.exit),
-        "durationMs": output.exit.duration_ms,
-        "truncated": output.truncated,
-        "executionId": uuid::Uuid::new_v4().to_string(),
-        "runtime": runtime,
-        "timestamp": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-    });
-    files.into_iter().for_each(|files| result["files"] = files);
-    Ok(Json(result))
+    Ok(json_answer(executed, &tenant.fleet.account))
 }
 
 #[derive(Serialize)]
@@ -152,7 +198,7 @@ struct Line {
 async fn execute_stream(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
     let (execution, reservation) = envelope.into_execution(&tenant, false).await?;
     let (has_setup, mut encoder) = (execution.setup.is_some(), Encoder::new(None, 0));
-    let lines = steps(tenant.clone(), execution, tenant.queue(reservation).await?).flat_map(move |step| {
+    let lines = steps(tenant.clone(), execution, tenant.queue(reservation).await?, 0).flat_map(move |step| {
         let lines = match step {
             Ok(Step::Event(phase, event)) => encoder
                 .encode(event)

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use axum::{Extension, Json};
+use axum::{Extension, Json, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -17,11 +17,11 @@ use serde_json::{Value, json};
 use crate::{
     Error, ErrorKind, Language, Pair, Result, Workspace,
     api::decode_base64,
-    error::{Doing, blocking},
+    error::{Doing, on_own_thread},
     fleet::digest,
     server::{
         MAX_BODY, Server,
-        http::{Answer, Body, Path, Query},
+        http::{Answer, Body, Path, Query, json_answer},
         tenants::{Caller, Tenant},
     },
 };
@@ -68,14 +68,23 @@ pub(super) fn remember_secrets(
     tenant: &Tenant,
     name: &str,
     given: Option<BTreeMap<String, String>>,
-) -> Option<BTreeMap<String, String>> {
+) -> Result<Option<BTreeMap<String, String>>> {
+    const MOST_BYTES: usize = 256 << 10;
+    if given.iter().flatten().map(|(name, value)| name.len() + value.len() + 64).sum::<usize>() > MOST_BYTES {
+        return Err(Error::new(ErrorKind::TooLarge, "a session's secrets may total 256 KiB"));
+    }
     let mut sessions = tenant.sessions();
+    // Requests that failed leave entries with no sandbox.
+    if sessions.len() > 2 * tenant.fleet.settings().policy_sandboxes {
+        let names = tenant.fleet.sandbox_names();
+        sessions.retain(|name, live| live.executions > 0 || names.contains(name));
+    }
     let first = sessions
         .entry(name.into())
         .or_default()
         .secrets
         .get_or_insert_with(|| given.clone().unwrap_or_default());
-    Some(first.clone().into_iter().chain(given.into_iter().flatten()).collect())
+    Ok(Some(first.clone().into_iter().chain(given.into_iter().flatten()).collect()))
 }
 
 /// Its time is when the session was last used.
@@ -182,8 +191,7 @@ pub struct FileRequest {
 }
 
 impl FileRequest {
-    /// Also returns how many bytes the session's disk limit leaves.
-    async fn open(&self, tenant: &Arc<Tenant>) -> Result<(Workspace, PathBuf, u64)> {
+    async fn open(&self, tenant: &Arc<Tenant>) -> Result<(Workspace, PathBuf)> {
         let (id, path) = self
             .session_id
             .as_ref()
@@ -194,32 +202,33 @@ impl FileRequest {
             _ => error,
         })?;
         drop(Visit::begin(tenant, id.clone()));
-        Ok((sandbox.workspace()?, path.into(), sandbox.disk_left()))
+        Ok((sandbox.workspace()?, path.into()))
     }
 }
 
 pub async fn write_file(Extension(tenant): Caller, Body(request): Body<FileRequest>) -> Answer<Json<Value>> {
-    let (files, path, room) = request.open(&tenant).await?;
+    let _ticket = tenant.admit()?;
+    let (files, path) = request.open(&tenant).await?;
     let bytes = decode_base64(&request.content.ok_or_else(|| Error::invalid("Missing content"))?)?;
-    if bytes.len() as u64 > room {
-        return Err(
-            Error::new(ErrorKind::TooLarge, "the file would take the session past its disk limit").into()
-        );
-    }
-    blocking(move || files.write(path, bytes)).await?;
+    on_own_thread(move || files.write(path, bytes)).await?;
     Ok(Json(json!({ "ok": true })))
 }
 
-pub async fn read_file(Extension(tenant): Caller, Query(request): Query<FileRequest>) -> Answer<Json<Value>> {
-    let ((files, path, _), _ticket) = (request.open(&tenant).await?, tenant.queue(None).await?);
+pub async fn read_file(Extension(tenant): Caller, Query(request): Query<FileRequest>) -> Answer<Response> {
+    let (files, path) = request.open(&tenant).await?;
+    let _ticket = tenant.queue(None).await?;
+    let file = files.open(&path)?;
+    let length = file.metadata().doing("read", &path)?.len();
+    if length > MAX_BODY.as_bytes() {
+        let error = Error::new(ErrorKind::TooLarge, format!("the file is over {MAX_BODY}"));
+        return Err(error.fix("use a named sandbox under /v1").into());
+    }
+    let size = usize::try_from(length).unwrap_or(usize::MAX);
+    tenant.fleet.account.charge(3 * size).await?;
     let read = move || {
-        let mut bytes = Vec::new();
-        files.open(&path)?.take(MAX_BODY.as_bytes() + 1).read_to_end(&mut bytes).doing("read", &path)?;
-        let too_large = || {
-            Error::new(ErrorKind::TooLarge, format!("the file is over {MAX_BODY}"))
-                .fix("use a named sandbox under /v1")
-        };
-        if bytes.len() > MAX_BODY.as_usize() { Err(too_large()) } else { Ok(BASE64_STANDARD.encode(bytes)) }
+        let mut bytes = Vec::with_capacity(size);
+        file.take(length).read_to_end(&mut bytes).doing("read", &path)?;
+        Ok(BASE64_STANDARD.encode(bytes))
     };
-    Ok(Json(json!({ "content": blocking(read).await? })))
+    Ok(json_answer(BTreeMap::from([("content", on_own_thread(read).await?)]), &tenant.fleet.account))
 }

@@ -1,6 +1,8 @@
-//! What the container's memory cgroup reports, under cgroup v2 and v1.
+//! What the container's cgroup reports, under cgroup v2 and v1.
 
 use std::{fs::File, os::unix::fs::FileExt};
+
+use napbox_watchdog::control::CgroupLimits;
 
 fn open(v2: &str, v1: &str) -> Option<File> {
     let open = |name| File::open(format!("/sys/fs/cgroup/{name}"));
@@ -32,4 +34,23 @@ pub fn memory_used() -> Option<u64> {
     let used = field(&open("memory.current", "memory/memory.usage_in_bytes")?, "")?;
     let cache = open("memory.stat", "memory/memory.stat").and_then(|file| field(&file, "inactive_file "));
     Some(used.saturating_sub(cache.unwrap_or(0)))
+}
+
+/// What the kernel enforces, whatever the engine was asked for and accepted.
+pub fn limits() -> CgroupLimits {
+    // With no cgroup namespace, cgroup v2 shows the host's whole tree.
+    let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = memberships.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
+    let number = |v2: &str, word: usize, v1: &str| -> Option<u64> {
+        let text = std::io::read_to_string(open(&format!("{own}/{v2}"), v1)?).ok()?;
+        let words: Vec<&str> = text.split_whitespace().collect();
+        words.get(word).or(words.first())?.parse().ok()
+    };
+    let quota = number("cpu.max", 0, "cpu/cpu.cfs_quota_us");
+    let period = number("cpu.max", 1, "cpu/cpu.cfs_period_us");
+    CgroupLimits {
+        memory: number("memory.max", 0, "memory/memory.limit_in_bytes"),
+        millicpus: quota.zip(period).and_then(|(quota, period)| (quota * 1000).checked_div(period)),
+        pids: number("pids.max", 0, "pids/pids.max"),
+    }
 }

@@ -1,7 +1,7 @@
 //! Small messages between PID 1 and a child, each with an optional client connection. Neither side ever waits.
 
 use std::{
-    io::{self, IoSlice, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut, Read},
     mem::MaybeUninit,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -23,6 +23,10 @@ impl Channel {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         Ok((Self(near), Self(far)))
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
     }
 
     pub fn send(&self, message: &impl Serialize, client: Option<&UnixStream>) -> io::Result<()> {
@@ -58,4 +62,9 @@ impl AsFd for Channel {
 /// Sends a client one reply. It fits the empty buffer of a fresh connection, and a client that has left needs none.
 pub fn reply(client: &UnixStream, reply: &Reply) {
     let _ = net::send(client, &frame::message(reply), SendFlags::NOSIGNAL);
+}
+
+/// For a non-blocking connection whose peer sends nothing, so that anything readable is the end.
+pub fn has_hung_up(mut peer: &UnixStream) -> bool {
+    !peer.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }

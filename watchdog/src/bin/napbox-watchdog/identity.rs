@@ -15,7 +15,7 @@ use rustix::{
     thread::{self, CapabilitySet, CapabilitySets},
 };
 
-use crate::{seccomp, sys, while_};
+use crate::{sys, while_};
 
 /// Moves from root to the reserved uid, reads the settings, and gives up all that it no longer needs.
 pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
@@ -27,6 +27,14 @@ pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
     if settings.generation != generation {
         return Err(io::Error::other("the control folder belongs to another container"));
     }
+    for mount in &settings.pinned {
+        if fs::metadata(&mount.target).ok().map(|metadata| metadata.ino()) != Some(mount.inode) {
+            let target = mount.target.display();
+            return Err(io::Error::other(format!(
+                "the source of the mount at {target} was replaced after it was checked"
+            )));
+        }
+    }
     for folder in &settings.scratch {
         std::os::unix::fs::chown(folder, Some(settings.user.uid), Some(settings.user.gid))
             .map_err(while_("hand a temporary folder to the workload"))?;
@@ -37,8 +45,13 @@ pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
         for capability in CapabilitySet::all().iter().filter(|it| it.bits().is_power_of_two()) {
             let _ = thread::remove_capability_from_bounding_set(capability);
         }
-        keep_only(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::KILL)?;
-        seccomp::install(settings.user.uid == 0).map_err(while_("install the seccomp filter"))?;
+        let effective = CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::KILL;
+        let dormant = thread::capabilities(None)?.permitted & CapabilitySet::DAC_OVERRIDE;
+        let inheritable = CapabilitySet::empty();
+        thread::set_capabilities(
+            None,
+            CapabilitySets { effective, permitted: effective | dormant, inheritable },
+        )?;
     }
     Ok(settings)
 }
@@ -82,6 +95,20 @@ pub fn as_owner<T>(user: User, work: impl FnOnce() -> T) -> T {
         result
     };
     own_proc_entries();
+    result
+}
+
+/// As [`as_owner`], and past any mode with which the workload has shut itself out.
+pub fn seeing_all<T>(user: User, work: impl FnOnce() -> T) -> T {
+    as_owner(user, || fully_capable(work))
+}
+
+/// Runs `work` with the dormant capability too.
+pub fn fully_capable<T>(work: impl FnOnce() -> T) -> T {
+    let Ok(held) = thread::capabilities(None) else { return work() };
+    let _ = thread::set_capabilities(None, CapabilitySets { effective: held.permitted, ..held });
+    let result = work();
+    let _ = thread::set_capabilities(None, held);
     result
 }
 

@@ -1,17 +1,17 @@
 //! PID 1 for containers that stop themselves.
 //!
 //! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that could block
-//! or grow happens in a child that it forks: a [`keeper`] for each command, the [`tunnel`], the disk
-//! [`meter`], and the [`reset`] of a spare. The [`relay`] is the same binary, run by the engine's exec.
+//! or grow happens in a child that it forks: a [`keeper`] for each command, the [`tunnel`], the
+//! [`disk::meter`], and the [`reset`] of a spare. The [`relay`] is the same binary, run by the engine's exec.
 
 mod arguments;
 mod cgroup;
 mod channel;
 mod deadlines;
+mod disk;
 mod identity;
 mod keeper;
 mod lookout;
-mod meter;
 mod processes;
 
 mod relay;

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::MetadataExt,
+    time::Duration,
 };
 
 use napbox_watchdog::control::WATCHDOG_ID;
@@ -11,12 +12,17 @@ use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 
 use crate::sys;
 
+/// Linux reports 100 ticks a second to programs on every architecture that napbox runs on.
+const MILLIS_PER_TICK: u64 = 10;
+
 pub struct Process {
     pub pid: i32,
     pub parent: i32,
     pub name: String,
     /// Its state's letter: `T` is stopped.
     pub state: char,
+    /// The CPU time of it and of the children that it has reaped.
+    pub cpu: Duration,
 }
 
 /// The live processes that are not the watchdog's own.
@@ -49,11 +55,13 @@ fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
     let fields: Vec<&str> = rest.splitn(19, ' ').collect();
     // A zombie with several threads is a live process whose first thread has ended.
     let dead = matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1");
+    let ticks: u64 = fields.get(11..15)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum();
     (!dead).then_some(Process {
         pid,
         parent: fields.get(1)?.parse().ok()?,
         name: name.to_owned(),
         state: rest.chars().next()?,
+        cpu: Duration::from_millis(ticks * MILLIS_PER_TICK),
     })
 }
 
@@ -72,19 +80,33 @@ pub fn split_by_ancestor(roots: impl IntoIterator<Item = i32>) -> (Vec<Process>,
     (below, children.into_values().flatten().collect())
 }
 
-/// Kills all that `find` lists. It stops them first, until no new one appears: killing a process frees a
-/// pid for its siblings to fork into, while a stopped one keeps its place.
-pub fn kill_all(find: impl Fn() -> Vec<Process>) {
+/// Stops all that `find` lists, until no new one appears. Returns them in that order, parents first.
+pub fn stop_all(find: impl Fn() -> Vec<Process>) -> Vec<i32> {
     const ROUNDS: usize = 16;
-    let mut stopped = BTreeSet::new();
+    let mut known = BTreeSet::new();
+    let mut stopped = Vec::new();
     for _ in 0..ROUNDS {
-        let known = stopped.len();
-        find().iter().filter(|it| stopped.insert(it.pid)).for_each(|it| sys::kill(it.pid, libc::SIGSTOP));
-        if stopped.len() == known {
+        let before = stopped.len();
+        for process in find().iter().filter(|process| known.insert(process.pid)) {
+            sys::kill(process.pid, libc::SIGSTOP);
+            stopped.push(process.pid);
+        }
+        if stopped.len() == before {
             break;
         }
     }
-    stopped.into_iter().for_each(|pid| sys::kill(pid, libc::SIGKILL));
+    stopped
+}
+
+/// Children go first, so that a shell never sees its job stopped.
+pub fn resume(stopped: Vec<i32>) {
+    stopped.into_iter().rev().for_each(|pid| sys::kill(pid, libc::SIGCONT));
+}
+
+/// Kills all that `find` lists. It stops them first: killing a process frees a pid for its siblings to fork into,
+/// while a stopped one keeps its place.
+pub fn kill_all(find: impl Fn() -> Vec<Process>) {
+    stop_all(find).into_iter().for_each(|pid| sys::kill(pid, libc::SIGKILL));
 }
 
 /// Reaps every child that has ended. Returns whether any child is left.

@@ -1,9 +1,10 @@
-//! A filter on top of the engine's, for the two things that engines leave open.
+//! A filter on top of the engine's, for the things that engines leave open.
 //!
 //! Keyrings belong to a uid, not to a container, so they would carry data between sandboxes. And a workload
-//! that is root needs no capability to leave a setuid file in its workspace on the host.
+//! that is root needs no capability to leave a setuid file in its workspace on the host. Last, `fallocate`
+//! can take a whole disk in one call, so PID 1 is asked first.
 
-use std::io;
+use std::{io, os::fd::OwnedFd};
 
 use libc::{c_long, sock_filter};
 
@@ -37,16 +38,69 @@ const MODE_SETTERS: &[(c_long, u32)] = &[
 const OPAQUE: &[c_long] = &[libc::SYS_openat2, libc::SYS_io_uring_setup];
 const KEYRINGS: &[c_long] = &[libc::SYS_add_key, libc::SYS_keyctl, libc::SYS_request_key];
 
-pub fn install(workload_is_root: bool) -> io::Result<()> {
-    const NUMBER: u32 = 0;
-    const ARCH: u32 = 4;
-    const ARGUMENTS: u32 = 16;
+/// Offsets in what a filter reads.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+/// Smaller allocations are no faster than writing.
+const LARGE_ALLOCATION: u32 = 1 << 20;
+
+/// With `gates_allocations`, returns the descriptor on which large ones wait, if the kernel has that.
+pub fn install(workload_is_root: bool, gates_allocations: bool) -> io::Result<Option<OwnedFd>> {
+    let rules = refusals(workload_is_root);
+    let allow = op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
+    if gates_allocations && can_continue_calls() {
+        let mut program = [&rules[..], &allocation_gate(), &[allow]].concat();
+        if let Ok(listener) = sys::install_seccomp_listener(&mut program) {
+            return Ok(Some(listener));
+        }
+    }
+    sys::install_seccomp_filter(&mut [&rules[..], &[allow]].concat())?;
+    Ok(None)
+}
+
+/// Linux 5.0 to 5.4 can hold a call, and cannot let it go on.
+fn can_continue_calls() -> bool {
+    let name = rustix::system::uname();
+    let release = name.release().to_string_lossy();
+    let version: Vec<u32> = release.split('.').take(2).filter_map(|part| part.parse().ok()).collect();
+    version[..] >= [5, 5][..]
+}
+
+fn load(offset: u32) -> sock_filter {
+    op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0)
+}
+
+fn number(call: c_long) -> u32 {
+    u32::try_from(call).unwrap_or(u32::MAX)
+}
+
+/// Falls through its end for every call but a large `fallocate` that frees nothing.
+fn allocation_gate() -> [sock_filter; 8] {
+    const MODE: u32 = ARGUMENTS + 8;
+    const LENGTH_LOW: u32 = ARGUMENTS + 24;
+    const LENGTH_HIGH: u32 = ARGUMENTS + 28;
+    let frees = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE).unsigned_abs();
+    [
+        op(libc::BPF_JMP | libc::BPF_JEQ, number(libc::SYS_fallocate), 0, 7),
+        load(MODE),
+        op(libc::BPF_JMP | libc::BPF_JSET, frees, 5, 0),
+        load(LENGTH_HIGH),
+        op(libc::BPF_JMP | libc::BPF_JEQ, 0, 0, 2),
+        load(LENGTH_LOW),
+        op(libc::BPF_JMP | libc::BPF_JGE, LARGE_ALLOCATION, 0, 1),
+        op(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+    ]
+}
+
+/// Falls through its end, with the call's number loaded, for every call that it does not decide.
+fn refusals(workload_is_root: bool) -> Vec<sock_filter> {
     let allow = op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
     let fail = |errno: i32| op(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs(), 0, 0);
-    let load = |offset| op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
+
     let unless_equal = |value, skip| op(libc::BPF_JMP | libc::BPF_JEQ, value, 0, skip);
     let unless_any_bit = |bits| op(libc::BPF_JMP | libc::BPF_JSET, bits, 0, 1);
-    let number = |call: c_long| u32::try_from(call).unwrap_or(u32::MAX);
 
     // Other architectures number their calls differently, and would walk past every rule.
     let mut program =
@@ -59,8 +113,7 @@ pub fn install(workload_is_root: bool) -> io::Result<()> {
         program.extend([unless_equal(number(*call), 4), load(ARGUMENTS + 8 * position)]);
         program.extend([unless_any_bit(libc::S_ISUID | libc::S_ISGID), fail(libc::EPERM), allow]);
     }
-    program.push(allow);
-    sys::install_seccomp_filter(&mut program)
+    program
 }
 
 fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {

@@ -126,6 +126,40 @@ pub fn install_seccomp_filter(program: &mut [libc::sock_filter]) -> io::Result<(
     check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }).map(drop)
 }
 
+/// As [`install_seccomp_filter`], and returns the descriptor on which the calls that it holds arrive.
+pub fn install_seccomp_listener(program: &mut [libc::sock_filter]) -> io::Result<OwnedFd> {
+    let len = u16::try_from(program.len()).map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_mut_ptr() };
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    // SAFETY: the kernel copies the program, which is valid for `len` instructions, during the call.
+    let result =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
+    let fd = check(i32::try_from(result).unwrap_or(-1))?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// The call that made `listener` readable. There is none if a signal has interrupted it since.
+pub fn receive_call(listener: impl AsFd) -> Option<libc::seccomp_notif> {
+    let mut call = MaybeUninit::<libc::seccomp_notif>::zeroed();
+    // SAFETY: the request's number carries the size of the struct, which bounds what the kernel writes there.
+    // All-zero is a valid one.
+    unsafe {
+        check(libc::ioctl(listener.as_fd().as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, call.as_mut_ptr()))
+            .ok()?;
+        Some(call.assume_init())
+    }
+}
+
+/// Fails a held call with `errno`, or with none lets it go on.
+pub fn answer_call(listener: impl AsFd, id: u64, errno: Option<i32>) {
+    const CONTINUE: u32 = 1;
+    let flags = if errno.is_none() { CONTINUE } else { 0 };
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.unwrap_or(0), flags };
+    // SAFETY: the answer outlives the call. A caller that has gone needs none.
+    unsafe { libc::ioctl(listener.as_fd().as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+}
+
 /// The kinds of System V IPC object.
 #[derive(Clone, Copy)]
 pub enum Ipc {

@@ -11,6 +11,8 @@ class AsyncCommand:
 
     def __init__(self, transport: Transport, sandbox: str, id: str) -> None:
         self._transport, self._sandbox, self.id = transport, sandbox, id
+        self.warnings: list[str] = []
+        """What came up as it was started."""
 
     def logs(self, *, offset: int = 0, follow: bool = False) -> AsyncStream:
         """Its recent output from a byte offset; with `follow`, until it ends."""

@@ -31,7 +31,10 @@ class AsyncSandbox:
 
     async def detach(self, command: CommandLine, **options: Unpack[ExecOptions]) -> AsyncCommand:
         """Starts a command that nobody has to read."""
-        return self.command(await self._transport.call(calls.detach(self.name, command, options)))
+        answer = await self._transport.call(calls.detach(self.name, command, options))
+        started = self.command(answer.id)
+        started.warnings = answer.warnings
+        return started
 
     def command(self, id: str) -> AsyncCommand:
         return AsyncCommand(self._transport, self.name, id)
@@ -54,9 +57,9 @@ class AsyncSandbox:
         """Makes an independent copy."""
         return AsyncSandbox(self._transport, name, await self._transport.call(calls.fork(self.name, name)))
 
-    async def touch(self) -> None:
-        """Restarts the idle clock."""
-        await self._transport.call(calls.touch(self.name))
+    async def touch(self) -> list[str]:
+        """Restarts the idle clock. Returns any warnings, such as that it needed a new container."""
+        return await self._transport.call(calls.touch(self.name))
 
     async def stop(self) -> None:
         await self._transport.call(calls.stop(self.name))

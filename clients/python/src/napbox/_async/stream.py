@@ -14,7 +14,9 @@ class AsyncStream:
     """Starts on first use. Leaving the loop or the block early kills the command, unless it is detached."""
 
     def __init__(self, transport: Transport, call: calls.Call[None]) -> None:
-        self._transport, self._chunks, self._decoder = transport, transport.chunks(call), Decoder()
+        self._transport = transport
+        self._chunks = transport.chunks(call)
+        self._decoder = Decoder(call.ends_with_exit)
         self._is_closed = False
 
     @property
@@ -44,6 +46,7 @@ class AsyncStream:
                 for event in self._decoder.drain():
                     yield event
                 if not await self._receive():
+                    self._finish()
                     return
         finally:
             await self.close()
@@ -54,6 +57,10 @@ class AsyncStream:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _finish(self) -> None:
+        if not self._is_closed:
+            self._decoder.finish()
 
     async def _receive(self) -> bool:
         chunk = await anext(self._chunks, None)

@@ -3,7 +3,6 @@
 from typing import Self, Unpack
 
 from .. import _calls as calls
-from .._bodies import temporary_name
 from ..options import RunOptions, SandboxOptions
 from ..results import Capability, Result, SandboxInfo
 from .checkpoints import Checkpoints
@@ -41,7 +40,7 @@ class Napbox:
         `force` stops what runs, if a new container is needed. `replace` first deletes it, workspace and all.
         """
         call = calls.create(
-            temporary_name() if name is None else name, from_checkpoint, force, replace, options
+            name, from_checkpoint, force, replace, options
         )
         created = self._transport.call(call)
         return Sandbox(self._transport, created.name, created, temporary=name is None)

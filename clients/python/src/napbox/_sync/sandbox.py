@@ -31,7 +31,10 @@ class Sandbox:
 
     def detach(self, command: CommandLine, **options: Unpack[ExecOptions]) -> Command:
         """Starts a command that nobody has to read."""
-        return self.command(self._transport.call(calls.detach(self.name, command, options)))
+        answer = self._transport.call(calls.detach(self.name, command, options))
+        started = self.command(answer.id)
+        started.warnings = answer.warnings
+        return started
 
     def command(self, id: str) -> Command:
         return Command(self._transport, self.name, id)
@@ -54,9 +57,9 @@ class Sandbox:
         """Makes an independent copy."""
         return Sandbox(self._transport, name, self._transport.call(calls.fork(self.name, name)))
 
-    def touch(self) -> None:
-        """Restarts the idle clock."""
-        self._transport.call(calls.touch(self.name))
+    def touch(self) -> list[str]:
+        """Restarts the idle clock. Returns any warnings, such as that it needed a new container."""
+        return self._transport.call(calls.touch(self.name))
 
     def stop(self) -> None:
         self._transport.call(calls.stop(self.name))

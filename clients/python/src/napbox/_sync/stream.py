@@ -14,7 +14,10 @@ class Stream:
     """Starts on first use. Leaving the loop or the block early kills the command, unless it is detached."""
 
     def __init__(self, transport: Transport, call: calls.Call[None]) -> None:
-        self._transport, self._chunks, self._decoder = transport, transport.chunks(call), Decoder()
+        self._transport = transport
+        self._chunks = transport.chunks(call)
+        self._decoder = Decoder(call.ends_with_exit)
+        self._is_closed = False
 
     @property
     def id(self) -> str | None:
@@ -32,6 +35,7 @@ class Stream:
         self._input(b"", rows=rows, columns=columns)
 
     def close(self) -> None:
+        self._is_closed = True
         self._chunks.close()
 
     def __iter__(self) -> Iterator[Event]:
@@ -39,6 +43,7 @@ class Stream:
             while True:
                 yield from self._decoder.drain()
                 if not self._receive():
+                    self._finish()
                     return
         finally:
             self.close()
@@ -49,6 +54,10 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _finish(self) -> None:
+        if not self._is_closed:
+            self._decoder.finish()
 
     def _receive(self) -> bool:
         chunk = next(self._chunks, None)

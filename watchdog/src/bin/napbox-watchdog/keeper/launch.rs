@@ -27,7 +27,7 @@ use rustix::{
 };
 
 use super::stdio::Stdio;
-use crate::{identity, sys};
+use crate::{disk::throttle, identity, sys};
 
 pub struct Child {
     pub pid: Pid,
@@ -41,7 +41,12 @@ fn at<E: Into<io::Error>>(step: Step) -> impl Fn(E) -> LaunchError {
 }
 
 /// Forks rather than vforks: the workload could stop the child before its exec, and would stop the keeper with it.
-pub fn spawn(launch: &Launch, settings: &Settings, mark: Option<u32>) -> Result<Child, LaunchError> {
+pub fn spawn(
+    launch: &Launch,
+    settings: &Settings,
+    mark: Option<u32>,
+    disk_room: i64,
+) -> Result<Child, LaunchError> {
     // Unless the workload owns its pipes, it cannot open `/dev/stdout`.
     let (stdio, ends) =
         identity::as_owner(settings.user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
@@ -54,7 +59,9 @@ pub fn spawn(launch: &Launch, settings: &Settings, mark: Option<u32>) -> Result<
     drop(stdio);
     let user = User { group: mark, ..settings.user };
     let mut verdict = Some(verdict);
-    let Err(error) = execute(launch, (settings, user), ends, report, || drop(verdict.take()));
+    let Err(error) = throttle::apply(disk_room)
+        .map_err(at(Step::Prepare))
+        .and_then(|()| execute(launch, (settings, user), ends, report, || drop(verdict.take())));
     let _ = verdict.map(|mut verdict| verdict.write_all(&frame::encode(&error)));
     sys::exit(127)
 }

@@ -8,7 +8,7 @@ use napbox_watchdog::{
     protocol::{Exit, Input, Reply},
 };
 
-use super::{ring::Ring, stdio::Stdio};
+use super::{End, ring::Ring, stdio::Stdio};
 use crate::channel::reply;
 
 pub struct Reader {
@@ -72,7 +72,7 @@ impl Reader {
     }
 
     /// Sends as much as the client takes. Returns whether it has had everything, or an error if it left first.
-    pub fn serve(&mut self, ring: &Ring, exit: Option<&Exit>) -> io::Result<bool> {
+    pub fn serve(&mut self, ring: &Ring, end_of_command: Option<&End>) -> io::Result<bool> {
         if self.gone && !self.concluded {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
@@ -89,9 +89,9 @@ impl Reader {
                 self.offset += bytes.len() as u64;
             } else if self.until.is_some() {
                 self.concluded = true;
-                self.say(&exit.map_or(Reply::Done, |exit| {
+                self.say(&end_of_command.map_or(Reply::Done, |End { exit, output_open }| {
                     let report = if self.is_owner { exit.report.clone() } else { Vec::new() };
-                    Reply::Exited(Exit { report, ..exit.clone() })
+                    Reply::Exited { exit: Exit { report, ..exit.clone() }, output_open: *output_open }
                 }))?;
             } else {
                 break;

@@ -1,11 +1,12 @@
 //! The keeper's ends of a command's pipes or terminal.
 
-use std::{fs::File, io, os::fd::OwnedFd};
+use std::{fs::File, io, os::fd::OwnedFd, time::Duration};
 
 use napbox_watchdog::{
     frame::CHUNK,
     journal::Stream,
     outbox::Outbox,
+    poller::Poller,
     protocol::{Launch, TerminalSize},
 };
 use rustix::{
@@ -62,6 +63,13 @@ impl Stdio {
 
     pub fn output(&self, stream: Stream) -> Option<&OwnedFd> {
         self.outputs[stream as usize].as_ref()
+    }
+
+    /// Whether some process can still write to either output.
+    pub fn has_writers(&self) -> bool {
+        let mut poller = Poller::default();
+        self.outputs.iter().flatten().for_each(|output| poller.watch(output, false, false, ()));
+        poller.wait(Some(Duration::ZERO)).len() < self.outputs.iter().flatten().count()
     }
 
     /// Reads once, and passes the masked bytes to `keep`. Returns how many were read.

@@ -17,8 +17,12 @@ use rustix::process::Pid;
 use super::{Flow, Supervisor};
 use crate::{
     channel::{Channel, reply},
+    disk::{
+        meter::Reach,
+        writers::{self, Suspect},
+    },
     keeper::{self, Assignment, Note, Order},
-    log, meter, processes, tunnel,
+    log, processes, tunnel,
 };
 
 /// A command, as PID 1 sees it.
@@ -36,6 +40,11 @@ impl Command {
     pub fn keeper_pid(&self) -> i32 {
         self.keeper.as_raw_pid()
     }
+
+    pub fn as_suspect(&self) -> Option<Suspect> {
+        let channel = self.channel.try_clone().ok().filter(|_| self.alive)?;
+        Some(Suspect { keeper: self.keeper_pid(), channel })
+    }
 }
 
 /// What a process does after it leaves the loop.
@@ -43,7 +52,7 @@ pub enum Job {
     Exit,
     Keep(Assignment),
     Tunnel(Channel),
-    Measure,
+    Measure(Reach),
     Reset,
 }
 
@@ -55,16 +64,23 @@ impl Job {
             std::mem::forget(supervisor);
             return code;
         }
+        let suspects: Vec<Suspect> = match self {
+            Self::Measure(_) => supervisor.commands.iter().filter_map(Command::as_suspect).collect(),
+            _ => Vec::new(),
+        };
         // Dropping the rest closes the child's copies of PID 1's descriptors.
         let (settings, oom, listener, pristine) = {
             let Supervisor { settings, oom, proxy, lease, .. } = { supervisor };
             (settings, oom, proxy.map(|(listener, _)| listener), lease.into_pristine())
         };
-        match (self, &settings.disk, pristine) {
+        match (self, pristine) {
             (Self::Keep(assignment), ..) => keeper::run(assignment, &settings, &oom),
             (Self::Tunnel(orders), ..) => tunnel::run(&orders, listener.as_ref()),
-            (Self::Measure, Some(limit), _) => meter::run(limit, settings.user),
-            (Self::Reset, _, Some(pristine)) => pristine
+            (Self::Measure(reach), _) => {
+                writers::enforce(&settings, reach, &suspects);
+                0
+            }
+            (Self::Reset, Some(pristine)) => pristine
                 .restore(settings.user)
                 .inspect_err(|error| log(&format!("cannot reset: {error}")))
                 .map_or(1, |()| 0),
@@ -84,9 +100,10 @@ impl Supervisor {
             oldest.alone = oldest.channel.send(&Order::NotAlone, None).is_err();
         }
         let mut client = Some(client);
+        let gauge = self.disk.gauge.clone();
         let forked = self.fork_with_channel(|channel| {
             let client = client.take().expect("a job is made once");
-            Job::Keep(Assignment { client, channel, info: info.clone(), alone })
+            Job::Keep(Assignment { client, channel, info: info.clone(), alone, gauge })
         })?;
         match (forked, client) {
             (Ok((keeper, channel)), _) => {
@@ -164,7 +181,7 @@ impl Supervisor {
                 self.exit_code = code;
                 self.terminate_all();
             } else if self.tunnel.take_if(|(tunnel, _)| *tunnel == pid).is_none()
-                && !self.measurement_ended(pid, code)
+                && !self.measurement_ended(pid)
                 && !self.reset_ended(pid, code)
             {
                 // An orphan of a stranger's, or of a keeper that was killed.

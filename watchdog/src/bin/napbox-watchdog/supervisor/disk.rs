@@ -1,64 +1,246 @@
-//! When the disk is measured: every second while the sandbox is busy, and once more after the last activity.
+//! When the disk is measured: at once if the limit may be near, and otherwise now and then while the sandbox is busy.
 
-use std::{ops::ControlFlow::Continue, time::Duration};
+use std::{ops::ControlFlow::Continue, os::fd::OwnedFd, time::Duration};
 
-use napbox_watchdog::{control::Settings, protocol::Cause};
+use napbox_watchdog::control::Settings;
 use rustix::process::Pid;
 
 use super::{Command, Flow, Job, Supervisor};
-use crate::{deadlines::now, keeper::Order, log, meter, processes};
+use crate::{
+    deadlines::now,
+    disk::{
+        SLACK,
+        allocations::Allocation,
+        gauge::Gauge,
+        meter::{Reach, last_measured},
+        writers,
+    },
+    processes,
+};
 
 const WHILE_BUSY: Duration = Duration::from_secs(1);
 const AFTER_ACTIVITY: Duration = Duration::from_millis(100);
-/// A pause also lasts this many times the last measurement, so that a large tree costs a tenth of a core.
-const REST: u32 = 9;
+/// A pause also lasts this many times the last measurement, so that a large tree costs a fiftieth of a core.
+const ROUTINE_REST: u32 = 49;
+/// The same, close to the limit.
+const WARY_REST: u32 = 9;
+
+/// Bytes a second that no writer exceeds. Samples are spaced so that such a one could not use up the room.
+const FASTEST_WRITER: u64 = 4 << 30;
+const SHORTEST_GAP: Duration = Duration::from_millis(10);
+
+/// With this much written past the room, a measurement starts with no rest.
+const URGENT: u64 = 16 << 20;
+/// With this much, the workload waits for its result.
+const ALARMING: u64 = 64 << 20;
+/// Until this much has been written, searching the root filesystem is not worth its cost.
+const WORTH_A_SEARCH: u64 = 8 << 20;
 
 #[derive(Default)]
-pub struct Meter {
-    /// The measuring child, and when it began.
-    running: Option<(Pid, Duration)>,
+pub struct DiskWatch {
+    /// Its growth counts from the start of the last measurement that has ended.
+    pub gauge: Gauge,
+    sampled: Duration,
+    /// All growth since the start.
+    total_growth: u64,
+    used: u64,
+    /// The sandbox's write counters when the gauge began to count.
+    written: Option<u64>,
+    /// What `fallocate` has taken since the start, which those counters miss.
+    allocated: u64,
+    running: Option<Measurement>,
     last_ended: Duration,
     last_took: Duration,
     /// Whether files may have changed since the last measurement began.
     pub owed: bool,
+    pub listener: Option<OwnedFd>,
+    /// Allocations that the estimate has no room for, and that wait for the next measurement.
+    doubtful: Vec<Allocation>,
 }
 
-impl Meter {
-    /// A borrowed folder is measured at once, so that its first size is known before any command adds to it.
-    pub fn new(settings: &Settings) -> Self {
+struct Measurement {
+    pid: Option<Pid>,
+    began: Duration,
+    growth: u64,
+    written: Option<u64>,
+    /// Its result decides these.
+    allocations: Vec<Allocation>,
+    /// The processes that wait for it.
+    paused: Option<Vec<i32>>,
+}
+
+impl DiskWatch {
+    pub fn new(settings: &Settings, listener: Option<OwnedFd>) -> Self {
+        // A borrowed folder is measured at once, so that its first size is known before any command adds to it.
         let owed = settings.disk.as_ref().is_some_and(|limit| limit.borrowed.is_some());
-        Self { last_ended: if owed { Duration::ZERO } else { now() }, owed, ..Self::default() }
+        Self {
+            gauge: Gauge::new(settings),
+            used: last_measured(),
+            written: Some(0),
+            last_ended: if owed { Duration::ZERO } else { now() },
+            owed,
+            listener,
+            ..Self::default()
+        }
+    }
+
+    /// What may still be added, if all growth is the sandbox's own.
+    fn room(&self, settings: &Settings) -> i64 {
+        self.gauge.room(settings, self.used.saturating_add(self.gauge.growth))
+    }
+
+    /// How much of the growth there was no room for.
+    fn excess(&self, settings: &Settings) -> u64 {
+        self.room(settings).min(0).unsigned_abs().min(self.gauge.growth)
+    }
+
+    fn grant(&mut self, allocation: Allocation) {
+        self.gauge.growth += allocation.bytes;
+        self.allocated += allocation.bytes;
+        if let Some(listener) = &self.listener {
+            allocation.grant(listener);
+        }
+    }
+
+    fn has_room_for(&self, allocation: &Allocation, settings: &Settings) -> bool {
+        allocation.bytes <= self.room(settings).max(0).unsigned_abs()
     }
 }
 
 impl Supervisor {
-    pub(super) fn next_measurement(&self) -> Option<Duration> {
-        let Meter { running, last_ended, last_took, owed } = self.meter;
-        let wanted = self.settings.disk.is_some() && (owed || self.is_busy());
-        let pause = if owed { AFTER_ACTIVITY } else { WHILE_BUSY };
-        (wanted && running.is_none() && self.stopping.is_none())
-            .then(|| last_ended + pause.max(last_took * REST))
+    fn watches_disk(&self) -> bool {
+        self.settings.disk.is_some() && (self.disk.owed || self.is_busy())
     }
 
-    pub(super) fn advance_meter(&mut self) -> Flow {
+    pub(super) fn next_disk_check(&self) -> Option<Duration> {
+        let room = self.disk.room(&self.settings).max(0).unsigned_abs();
+        let gap = Duration::from_millis(room / (FASTEST_WRITER / 1000)).clamp(SHORTEST_GAP, WHILE_BUSY);
+        let sample = (self.watches_disk() && self.is_busy()).then_some(self.disk.sampled + gap);
+        sample.into_iter().chain(self.next_measurement()).min()
+    }
+
+    fn next_measurement(&self) -> Option<Duration> {
+        let disk = &self.disk;
+        if !self.watches_disk() || disk.running.is_some() {
+            return None;
+        }
+        let excess = disk.excess(&self.settings);
+        let rest = if excess >= URGENT || !disk.doubtful.is_empty() {
+            Duration::ZERO
+        } else if excess > SLACK {
+            disk.last_took * WARY_REST
+        } else if self.stopping.is_some() {
+            return None;
+        } else {
+            (disk.last_took * ROUTINE_REST).max(if disk.owed { AFTER_ACTIVITY } else { WHILE_BUSY })
+        };
+        Some(disk.last_ended + rest)
+    }
+
+    pub(super) fn advance_disk_watch(&mut self) -> Flow {
+        if self.watches_disk() && self.disk.sampled + SHORTEST_GAP <= now() {
+            self.sample_disk();
+        }
         if self.next_measurement().is_some_and(|next| next <= now()) {
-            self.meter.running = self.fork(|| Job::Measure)?.ok().map(|pid| (pid, now()));
-            (self.meter.last_ended, self.meter.owed) = (now(), false);
-            self.lookout.arm();
+            self.begin_measurement()?;
+        }
+        let is_alarming = self.disk.excess(&self.settings) >= ALARMING;
+        if let Some(measurement) = self.disk.running.as_mut().filter(|it| is_alarming && it.paused.is_none())
+        {
+            let moving =
+                || processes::workload().into_iter().filter(|process| process.state != 'T').collect();
+            measurement.paused = Some(processes::stop_all(moving));
+        }
+        Continue(())
+    }
+
+    fn sample_disk(&mut self) {
+        let fall = self.disk.gauge.sample(&self.settings);
+        self.disk.sampled = now();
+        self.disk.total_growth = self.disk.total_growth.saturating_add(fall);
+        // A neighbour's writing must not have this sandbox measured and paused without end.
+        if fall > 0
+            && self.disk.excess(&self.settings) > SLACK
+            && let Some(before) = self.disk.written
+            && let Some(own) = self.written().and_then(|written| written.checked_sub(before))
+        {
+            self.disk.gauge.growth = self.disk.gauge.growth.min(own);
+        }
+    }
+
+    fn written(&self) -> Option<u64> {
+        let keepers = self.commands.iter().map(Command::keeper_pid);
+        Some(writers::total(keepers, self.settings.user)? + self.disk.allocated)
+    }
+
+    fn begin_measurement(&mut self) -> Flow {
+        let is_near = self.disk.excess(&self.settings) > SLACK || !self.disk.doubtful.is_empty();
+        let searches = is_near || self.disk.total_growth >= WORTH_A_SEARCH;
+        let reach = if searches { Reach::Everywhere } else { Reach::KnownFolders };
+        let mut measurement = Measurement {
+            pid: None,
+            began: now(),
+            // What went to a folder that is not known yet stays in the estimate.
+            growth: if searches { self.disk.gauge.growth } else { 0 },
+            written: if searches { self.written() } else { self.disk.written },
+            allocations: std::mem::take(&mut self.disk.doubtful),
+            paused: None,
+        };
+        measurement.pid = self.fork(|| Job::Measure(reach))?.ok();
+        self.disk.owed = false;
+        self.lookout.arm();
+        if measurement.pid.is_some() {
+            self.disk.running = Some(measurement);
+        } else if is_near {
+            // Holding every pid must not be a way past the limit.
+            let suspects: Vec<_> = self.commands.iter().filter_map(Command::as_suspect).collect();
+            writers::enforce(&self.settings, reach, &suspects);
+            self.conclude_measurement(measurement);
+        } else {
+            self.disk.last_ended = now();
         }
         Continue(())
     }
 
     /// Returns whether `pid` was the measuring child.
-    pub(super) fn measurement_ended(&mut self, pid: Pid, code: i32) -> bool {
-        let Some((_, began)) = self.meter.running.take_if(|(meter, _)| *meter == pid) else { return false };
-        (self.meter.last_ended, self.meter.last_took) = (now(), now() - began);
-        if code == meter::EXCEEDED {
-            log("the disk limit is passed; stopping the running commands");
-            self.order_all(&Order::Kill(Cause::Disk));
-            let keepers = || self.commands.iter().map(Command::keeper_pid);
-            processes::kill_all(|| processes::split_by_ancestor(keepers()).1);
-        }
+    pub(super) fn measurement_ended(&mut self, pid: Pid) -> bool {
+        let Some(measurement) = self.disk.running.take_if(|it| it.pid == Some(pid)) else { return false };
+        self.conclude_measurement(measurement);
         true
+    }
+
+    fn conclude_measurement(&mut self, measurement: Measurement) {
+        let disk = &mut self.disk;
+        disk.last_ended = now();
+        disk.last_took = now() - measurement.began;
+        disk.used = last_measured();
+        disk.written = measurement.written;
+        disk.gauge.growth = disk.gauge.growth.saturating_sub(measurement.growth);
+        disk.gauge.sample(&self.settings);
+        for allocation in measurement.allocations {
+            if disk.has_room_for(&allocation, &self.settings) {
+                disk.grant(allocation);
+            } else if let Some(listener) = &disk.listener {
+                allocation.refuse(listener);
+            }
+        }
+        let paused = measurement.paused.unwrap_or_default();
+        match &mut self.freeze {
+            Some(freeze) => freeze.stopped.extend(paused),
+            None => processes::resume(paused),
+        }
+    }
+
+    pub(super) fn judge_allocation(&mut self) {
+        let received =
+            self.disk.listener.as_ref().and_then(|listener| Allocation::receive(listener, &self.settings));
+        let Some(allocation) = received else { return };
+        self.sample_disk();
+        self.disk.owed = true;
+        if self.disk.has_room_for(&allocation, &self.settings) {
+            self.disk.grant(allocation);
+        } else {
+            self.disk.doubtful.push(allocation);
+        }
     }
 }

@@ -15,7 +15,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 pub struct Freeze {
     pub holder: UnixStream,
     /// Those that we stopped, parents first. One that was stopped already stays so.
-    stopped: Vec<i32>,
+    pub stopped: Vec<i32>,
     /// When it began, until all are still.
     pending: Option<Duration>,
 }
@@ -61,10 +61,9 @@ impl Supervisor {
         Continue(())
     }
 
-    /// Children go first, so that a shell never sees its job stopped.
     pub(super) fn thaw(&mut self) {
         if let Some(freeze) = self.freeze.take() {
-            freeze.stopped.into_iter().rev().for_each(|pid| sys::kill(pid, libc::SIGCONT));
+            processes::resume(freeze.stopped);
             self.mark_active();
         }
     }

@@ -1,6 +1,6 @@
 //! A spare's life: claimed by a connection, emptied and reset when that closes, and claimed again.
 
-use std::{io::Read, ops::ControlFlow::Continue, os::unix::net::UnixStream, time::Duration};
+use std::{ops::ControlFlow::Continue, os::unix::net::UnixStream, time::Duration};
 
 use napbox_watchdog::{
     control::{Settings, Spare},
@@ -9,7 +9,13 @@ use napbox_watchdog::{
 use rustix::process::Pid;
 
 use super::{Flow, Job, Supervisor};
-use crate::{channel::reply, deadlines::now, processes, reset::Pristine, sys};
+use crate::{
+    channel::{has_hung_up, reply},
+    deadlines::now,
+    processes,
+    reset::Pristine,
+    sys,
+};
 
 /// How often to look whether the killed processes have gone. Those that are our children wake us sooner.
 const EMPTYING_POLL: Duration = Duration::from_millis(10);
@@ -83,12 +89,9 @@ impl Supervisor {
         }
     }
 
-    /// Ends the claim if its holder has gone. A holder sends nothing, so anything readable is the end.
+    /// Ends the claim if its holder has gone.
     pub(super) fn check_lease(&mut self) {
-        let gone = |mut holder: &UnixStream| {
-            !holder.read(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
-        };
-        if self.lease.holder().is_some_and(gone) {
+        if self.lease.holder().is_some_and(has_hung_up) {
             self.lease.state = State::Emptying;
         }
     }

@@ -31,7 +31,7 @@ use rustix::{
 
 use self::{
     children::{Command, Job},
-    disk::Meter,
+    disk::DiskWatch,
     freeze::Freeze,
     lease::Lease,
     stop::Stopping,
@@ -68,7 +68,7 @@ pub struct Supervisor {
     /// The port that leads to the proxy, and the connection that keeps the proxy alive.
     proxy: Option<(TcpListener, UnixStream)>,
     tunnel: Option<(Pid, Channel)>,
-    meter: Meter,
+    disk: DiskWatch,
     lease: Lease,
     freeze: Option<Freeze>,
     stopping: Option<Stopping>,
@@ -84,6 +84,7 @@ enum Ready {
     Notes,
     Lease,
     Thaw,
+    Allocation,
     Proxy,
     Direct,
     Relayed,
@@ -104,7 +105,7 @@ impl Supervisor {
         self.check_deadlines();
         self.advance_stop()?;
         self.advance_lease()?;
-        self.advance_meter()?;
+        self.advance_disk_watch()?;
         self.advance_freeze()?;
         self.set_timer();
 
@@ -118,6 +119,7 @@ impl Supervisor {
         poller.readable(self.lease.holder(), Ready::Lease);
         poller.readable(self.freeze.as_ref().map(|freeze| &freeze.holder), Ready::Thaw);
         poller.readable(self.proxy.as_ref().filter(|_| self.tunnel.is_none()).map(|it| &it.0), Ready::Proxy);
+        poller.readable(self.disk.listener.as_ref(), Ready::Allocation);
         poller.readable(self.direct.as_ref(), Ready::Direct);
         poller.readable(self.relayed.as_ref(), Ready::Relayed);
         for (caller, _) in &self.callers {
@@ -133,6 +135,7 @@ impl Supervisor {
                 Ready::Notes => self.take_notes(),
                 Ready::Lease => self.check_lease(),
                 Ready::Thaw => self.thaw(),
+                Ready::Allocation => self.judge_allocation(),
                 Ready::Proxy => self.serve_proxy_port()?,
                 Ready::Direct => self.accept(false),
                 Ready::Relayed => self.accept(true),
@@ -156,7 +159,7 @@ impl Supervisor {
     /// Restarts the idle clock.
     fn mark_active(&mut self) {
         self.deadlines.touch();
-        self.meter.owed = true;
+        self.disk.owed = true;
         if !self.has_work() {
             self.lookout.arm();
         }
@@ -204,7 +207,7 @@ impl Supervisor {
         let next = [
             deadline,
             poll,
-            self.next_measurement(),
+            self.next_disk_check(),
             self.lease.next_check(),
             self.freeze.as_ref().and_then(Freeze::next_check),
         ]

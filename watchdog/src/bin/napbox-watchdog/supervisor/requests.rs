@@ -8,8 +8,14 @@ use napbox_watchdog::{
     protocol::{Cause, CommandId, Reply, Request, Status, StopReason, VERSION, When},
 };
 
-use super::{Flow, Supervisor, children::Command};
-use crate::{cgroup, channel::reply, deadlines::now, keeper::Order, processes};
+use super::{Flow, Supervisor, children::Command, startup::connect_lifeline};
+use crate::{
+    cgroup,
+    channel::{has_hung_up, reply},
+    deadlines::now,
+    keeper::Order,
+    processes,
+};
 
 /// How many commands a status lists, so that it fits a socket's buffer.
 const LISTED_COMMANDS: usize = 512;
@@ -61,6 +67,8 @@ impl Supervisor {
                 Ok(settings) => {
                     self.deadlines.apply(&settings);
                     self.settings = settings;
+                    let _ = cgroup::limits().save(Path::new(CONTROL));
+                    self.adopt_new_proxy();
                     self.touch(&client);
                 }
                 Err(error) => reply(&client, &Reply::Failed(format!("cannot read the settings: {error}"))),
@@ -81,6 +89,16 @@ impl Supervisor {
             }
         }
         Continue(())
+    }
+
+    /// The controller replaces a proxy that has died, and then asks for a reload.
+    fn adopt_new_proxy(&mut self) {
+        if let Some((_, lifeline)) = &mut self.proxy
+            && has_hung_up(lifeline)
+            && let Ok(new) = connect_lifeline()
+        {
+            *lifeline = new;
+        }
     }
 
     fn touch(&mut self, client: &UnixStream) {

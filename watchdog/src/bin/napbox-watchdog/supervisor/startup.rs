@@ -19,12 +19,13 @@ use rustix::{
     time::{TimerfdClockId, TimerfdFlags, timerfd_create},
 };
 
-use super::{Lease, Meter, Supervisor};
+use super::{DiskWatch, Lease, Supervisor};
 use crate::{
-    cgroup::OomCounter,
+    cgroup::{self, OomCounter},
     deadlines::Deadlines,
     identity, log,
     lookout::Lookout,
+    seccomp,
     sys::{self, Signals},
     while_,
 };
@@ -32,20 +33,27 @@ use crate::{
 impl Supervisor {
     pub fn sandbox(generation: &str) -> io::Result<Self> {
         let signals = take_charge()?;
-        let mut supervisor = Self::new(signals, identity::enter_sandbox(generation)?, ETC)?;
+        let settings = identity::enter_sandbox(generation)?;
+        let allocations = match settings.user.capable {
+            true => None,
+            false => seccomp::install(settings.user.uid == 0, settings.disk.is_some())
+                .map_err(while_("install the seccomp filter"))?,
+        };
+        let mut supervisor = Self::new(signals, settings, ETC)?;
         let control = Path::new(CONTROL);
         if supervisor.settings.filtered {
-            let lifeline = UnixStream::connect(control.join(PROXY).join(LIFELINE));
+            let lifeline = connect_lifeline();
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
             listener.set_nonblocking(true)?;
             rustix::net::listen(&listener, BACKLOG)?;
             supervisor.proxy = Some((listener, lifeline.map_err(while_("reach the proxy"))?));
         }
         supervisor.lease = Lease::new(&supervisor.settings);
-        supervisor.meter = Meter::new(&supervisor.settings);
+        supervisor.disk = DiskWatch::new(&supervisor.settings, allocations);
         supervisor.relayed = Some(listen(Path::new(GATE)).map_err(while_("listen"))?);
         // Some shared filesystems hold no sockets; the controller then uses the relay.
         supervisor.direct = listen(control).ok();
+        let _ = cgroup::limits().save(control);
         Phase::Running.save(control).map_err(while_("write to the control folder"))?;
         log("started");
         if let [program, arguments @ ..] = &supervisor.settings.main[..] {
@@ -86,7 +94,7 @@ impl Supervisor {
             exit_code: 0,
             proxy: None,
             tunnel: None,
-            meter: Meter::default(),
+            disk: DiskWatch::default(),
             lease: Lease::default(),
             freeze: None,
             postponed: Vec::new(),
@@ -96,6 +104,13 @@ impl Supervisor {
 }
 
 const BACKLOG: i32 = 4096;
+
+/// The proxy lives for as long as this connection does.
+pub(super) fn connect_lifeline() -> io::Result<UnixStream> {
+    let lifeline = UnixStream::connect(Path::new(CONTROL).join(PROXY).join(LIFELINE))?;
+    lifeline.set_nonblocking(true)?;
+    Ok(lifeline)
+}
 
 fn take_charge() -> io::Result<Signals> {
     // Stopping signals every process in sight, which anywhere else would be the user's whole session.

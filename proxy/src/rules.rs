@@ -8,8 +8,6 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::control::ControlFile;
-
 /// The proxy's rules.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
@@ -18,24 +16,30 @@ pub struct Rules {
     /// What may not, whatever `allow` says.
     pub deny: Vec<HostRule>,
     /// Package mirrors, whose addresses may be reached on their port even if they are private.
-    pub mirrors: Vec<(Host, u16)>,
-    /// The host's own proxy.
-    pub upstream: Option<Upstream>,
+    pub mirrors: Vec<Endpoint>,
 }
 
-impl ControlFile for Rules {
-    const NAME: &str = "rules";
+/// A host and a port.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// The host.
+    pub host: Host,
+    /// The port.
+    pub port: u16,
 }
 
-/// A proxy through which ours reaches the outside.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Upstream {
-    /// Its `host:port`.
-    pub address: String,
-    /// The value of `Proxy-Authorization`.
-    pub authorization: Option<String>,
-    /// Hosts that are reached without it.
-    pub bypass: Vec<HostRule>,
+impl Endpoint {
+    /// Reads `host` or `host:port`.
+    pub fn parse(text: &str, usual_port: u16) -> Option<Self> {
+        let (host, port) = Host::with_port(text)?;
+        Some(Self { host, port: port.unwrap_or(usual_port) })
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
 }
 
 impl Rules {

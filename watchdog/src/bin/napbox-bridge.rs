@@ -1,4 +1,6 @@
 //! The ends of a microVM's serial ports. Each port is the trunk of a relay, and carries many connections.
+//!
+//! This is a binary of its own because it has threads, which PID 1 should not.
 
 use std::{
     fs::File,
@@ -20,6 +22,17 @@ use napbox_watchdog::{
     protocol::{Request, VERSION, When},
 };
 
+fn main() -> io::Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["offer", socket, trunk] => offer(socket.as_ref(), trunk.as_ref(), None),
+        ["offer", socket, trunk, lifeline] => offer(socket.as_ref(), trunk.as_ref(), Some(lifeline.as_ref())),
+        ["answer", trunk] => answer(trunk.as_ref()),
+        ["stop", socket] => stop(socket.as_ref()),
+        _ => Err(io::Error::other("usage: offer SOCKET TRUNK [LIFELINE] | answer TRUNK | stop SOCKET")),
+    }
+}
+
 /// In the guest the port is a device. Outside it is a socket, which QEMU connects to.
 fn open_trunk(path: &Path) -> io::Result<File> {
     let trunk = match path.exists() {
@@ -37,7 +50,7 @@ fn carry(trunk: &File, end: &End<'_>) -> io::Result<()> {
 }
 
 /// Sends each connection to `socket` down the trunk. A `lifeline` only has to accept the watchdog's connection.
-pub fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result<()> {
+fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result<()> {
     let (_lifeline, listener) = (lifeline.map(UnixListener::bind).transpose()?, UnixListener::bind(socket)?);
     let ((sender, sockets), (mut ringer, bell)) = (mpsc::channel(), UnixStream::pair()?);
     thread::spawn(move || {
@@ -50,14 +63,14 @@ pub fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result
 }
 
 /// Leads each connection that comes up the trunk to the container's own way to the proxy.
-pub fn answer(trunk: &Path) -> io::Result<()> {
+fn answer(trunk: &Path) -> io::Result<()> {
     // The relay only reads, writes and shuts down, which any stream socket can.
     let connect = || Ok(OwnedFd::from(TcpStream::connect((Ipv4Addr::LOCALHOST, PROXY_PORT))?).into());
     carry(&open_trunk(trunk)?, &End::Callee(&connect))
 }
 
 /// Asks the guest's watchdog to stop. Fails if it does not take the request, as while the guest boots.
-pub fn stop(socket: &Path) -> io::Result<()> {
+fn stop(socket: &Path) -> io::Result<()> {
     let mut watchdog = UnixStream::connect(socket)?;
     watchdog.set_read_timeout(Some(std::time::Duration::from_secs(3)))?;
     watchdog.write_all(&frame::message(&(VERSION, Request::Stop(When::Now))))?;

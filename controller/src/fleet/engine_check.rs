@@ -1,0 +1,36 @@
+//! Telling a container that is gone from one that is on another engine, as after a change of Docker context.
+
+use super::{Fleet, cell::Cell};
+use crate::{
+    engine::RunState,
+    error::{Error, ErrorKind, Result},
+};
+
+impl Fleet {
+    /// Fails if the sandbox's container is on another engine than the one in use, whose word on it then means nothing.
+    pub(super) async fn check_engine(&self, cell: &Cell) -> Result<()> {
+        let recorded = cell.container.engine.as_ref();
+        let traits = self.engine().traits().await?;
+        if recorded.is_some_and(|engine| engine.id == traits.id)
+            || self.engine().state(&cell.container.id).await? != RunState::Gone
+        {
+            return Ok(());
+        }
+        let here = self.engine().address();
+        let elsewhere = recorded.map(|engine| &engine.address).filter(|address| **address != here);
+        // Another engine at the same address, with no sign of the container anywhere, has replaced the old one.
+        if elsewhere.is_none() && !self.link(cell).listens() {
+            return Ok(());
+        }
+        let name = &cell.name;
+        let error = match elsewhere {
+            Some(there) => format!("{name} is on the engine at {there}, and the one in use is at {here}"),
+            None => format!("{name} is running on another engine than the one at {here}"),
+        };
+        let way_back =
+            elsewhere.map_or("switch back to that engine".into(), |there| format!("add --engine {there}"));
+        Err(Error::new(ErrorKind::Engine, error).fix(format!(
+            "{way_back}; or, once it has stopped, move it here with `napbox update {name} --force`"
+        )))
+    }
+}
