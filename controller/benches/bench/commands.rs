@@ -38,6 +38,15 @@ pub async fn commands(rig: &Rig) {
         Faster(12.0),
     );
 
+    let leaves_a_writer = async |_| sandbox.exec(Command::shell("sleep 5 & echo ok")).await.unwrap();
+    at_most(
+        "A command that leaves a process holding its output",
+        median(11, leaves_a_writer).await,
+        "ms",
+        250.0,
+    );
+    sandbox.exec(Command::shell("sleep 5")).await.unwrap();
+
     let ours = once(join_all((0..8).map(|_| median(499, async |_| run_true(&sandbox).await)))).await / 4000.0;
     let theirs =
         once(join_all((0..8).map(|_| median(14, async |_| engine.exec(&container).await)))).await / 120.0;

@@ -3,11 +3,11 @@
 use bollard::{
     Docker,
     exec::StartExecResults,
-    models::{ContainerCreateBody, ExecConfig, HostConfig},
+    models::{ContainerCreateBody, ContainerUpdateBody, ExecConfig, HostConfig},
     query_parameters::RemoveContainerOptions,
 };
 use futures_util::StreamExt;
-use napbox::Runtime;
+use napbox::{Runtime, Size};
 
 use crate::rig::{image, middle, once};
 
@@ -32,6 +32,12 @@ impl Engine {
         };
         output.count().await;
         assert_eq!(self.0.inspect_exec(&id).await.unwrap().exit_code, Some(0));
+    }
+
+    pub async fn set_memory(&self, container: &str, memory: Size) {
+        let bytes = Some(i64::try_from(memory.as_bytes()).unwrap());
+        let update = ContainerUpdateBody { memory: bytes, memory_swap: bytes, ..Default::default() };
+        self.0.update_container(container, update).await.unwrap();
     }
 
     /// The median time to create and start a container with napbox's default limits, and run a command in it.

@@ -34,7 +34,12 @@ pub async fn reuse(rig: &Rig) {
     );
     let raised =
         median(30, async |round| create("job", bash().memory(Size::mib(600 + u64::from(round)))).await).await;
-    compare("Raising memory, and a command", raised, ordinary, Faster(10.0));
+    let update_and_exec = async |round| {
+        engine.set_memory(&container, Size::mib(700 + u64::from(round))).await;
+        engine.exec(&container).await;
+    };
+    let theirs = ("update and exec", median(30, update_and_exec).await);
+    compare("Raising memory, and a command", raised, theirs, Faster(2.0));
     sandbox.exec(Command::shell("seq 30000 | xargs touch; head -c 500M /dev/zero >big; sync")).await.unwrap();
     let rebuilt =
         median(11, async |round| create("job", bash().shm(Size::mib(100 + u64::from(round)))).await).await;

@@ -3,6 +3,7 @@
 use std::{
     fs,
     process::{self, Stdio},
+    sync::atomic::{AtomicU32, Ordering},
     time::Instant,
 };
 
@@ -62,7 +63,7 @@ impl Rig {
     }
 
     pub async fn clear(self) {
-        self.process(&[NAPBOX, "rm", "--all"]);
+        self.process(&[NAPBOX, "rm", "--all", "--yes"]);
         let mut everything = Sweep::default();
         everything.packages_older_than = "0s".parse().ok();
         self.fleet.sweep(&everything).await.unwrap();
@@ -93,6 +94,12 @@ pub async fn median<T>(rounds: u32, mut work: impl AsyncFnMut(u32) -> T) -> f64 
     middle(times.split_off(1))
 }
 
+/// The milliseconds between the two values of bash's `EPOCHREALTIME` on a line.
+pub fn span(line: &str) -> f64 {
+    let (start, end) = line.trim().split_once(' ').unwrap();
+    (end.parse::<f64>().unwrap() - start.parse::<f64>().unwrap()) * 1000.0
+}
+
 pub fn status_field(pid: impl std::fmt::Display, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
@@ -107,11 +114,22 @@ pub enum Target {
     Plus(f64),
 }
 
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     format!("{value:.*}", if value.abs() < 10.0 { 2 } else { usize::from(value.abs() < 100.0) })
 }
 
+static MISSED: AtomicU32 = AtomicU32::new(0);
+
+/// How many of the rows so far have missed their target.
+pub fn missed() -> u32 {
+    MISSED.load(Ordering::Relaxed)
+}
+
 fn row(cells: [&str; 5], met: bool) {
+    if !met {
+        MISSED.fetch_add(1, Ordering::Relaxed);
+    }
+
     println!("| {} | {} |", cells.join(" | "), if met { "yes" } else { "**no**" });
 }
 

@@ -8,7 +8,7 @@ use std::{
 use futures_util::future::join_all;
 use napbox::{Code, Command, Language, Network, Options, Run, Runtime};
 
-use crate::rig::{NAPBOX, Rig, Target::*, at_least, compare, image, median, middle, once};
+use crate::rig::{NAPBOX, Rig, Target::*, at_least, compare, image, median, middle, once, span};
 
 pub async fn run_code(rig: &Rig, language: Language, source: &str, options: Options) {
     let ran = rig.fleet.run(Run::code(Code::new(source).language(language)).options(options)).await.unwrap();
@@ -29,11 +29,6 @@ pub async fn runs(rig: &Rig) {
         let script = format!(
             "for n in {{1..21}}; do a=$EPOCHREALTIME; {interpreter} '{source}' >/dev/null; echo $a $EPOCHREALTIME; done"
         );
-        let span = |line: &str| {
-            line.split_once(' ')
-                .map(|(a, b)| (b.parse::<f64>().unwrap() - a.parse::<f64>().unwrap()) * 1000.0)
-                .unwrap()
-        };
         let (mut ours, mut bare) = (Vec::new(), Vec::new());
         for _ in 0..5 {
             bare.push(middle(
@@ -68,12 +63,13 @@ pub async fn runs(rig: &Rig) {
         ])
     })
     .await;
-    compare(
-        "`napbox run -e`, warm Python",
-        median(100, async |_| rig.process(&[NAPBOX, "run", "-e", "print(1)"])).await,
-        ("`docker run --rm`", docker),
-        Faster(10.0),
-    );
+    let ours = median(100, async |_| rig.process(&[NAPBOX, "run", "-e", "print(1)"])).await;
+    compare("`napbox run -e`, warm Python", ours, ("`docker run --rm`", docker), Faster(10.0));
+    // As warm as the spare, though it leaves what one run wrote to the next.
+    let (_, container) = rig.sandbox("warm", &Options::new().runtime(Runtime::Python)).await;
+    let exec =
+        median(30, async |_| rig.process(&["docker", "exec", &container, "python3", "-c", "print(1)"])).await;
+    compare("… against a container that is running", ours, ("`docker exec`", exec), Faster(2.0));
 
     let burst = async |rounds| {
         once(join_all((0..4).map(|_| {
@@ -98,8 +94,9 @@ pub async fn runs(rig: &Rig) {
 }
 
 pub async fn network(rig: &Rig) {
-    let gateway =
-        rig.process(&["docker", "network", "inspect", "bridge", "-f", "{{(index .IPAM.Config 0).Gateway}}"]);
+    // Docker 20.10 names no gateway for its bridge until its second start.
+    let address = "ip -4 -brief address show docker0 | awk '{ sub(\"/.*\", \"\", $3); print $3 }'";
+    let gateway = rig.process(&["sh", "-c", address]);
     let listener = TcpListener::bind((&*gateway, 0)).unwrap();
     let url = format!("http://{}/", listener.local_addr().unwrap());
     std::thread::spawn(move || {

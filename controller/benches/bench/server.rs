@@ -30,7 +30,7 @@ impl Server {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        std::io::Write::write_all(&mut child.stdin.take().unwrap(), b"bench KEY").unwrap();
+        std::io::Write::write_all(&mut child.stdin.take().unwrap(), b"bench: KEY").unwrap();
         let ready: Value = serde_json::from_str(
             &BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
         )
@@ -75,7 +75,7 @@ impl Server {
         rig.process(&[
             "sh",
             "-c",
-            &format!("for NAPBOX_HOME in $NAPBOX_HOME/tenants/*; do {NAPBOX} rm --all; done"),
+            &format!("for NAPBOX_HOME in $NAPBOX_HOME/tenants/*; do {NAPBOX} rm --all --yes; done"),
         ]);
     }
 }
