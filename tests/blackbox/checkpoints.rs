@@ -39,7 +39,7 @@ fn copies_are_whole_and_independent_and_outlive_their_checkpoint() {
     }
     assert_eq!(world.outcome("create restored --runtime python"), "reused");
     world.fails("napbox fork job forked", 1, &["exists already"]);
-    world.ok("napbox rm --all; napbox sweep");
+    world.ok("napbox rm --all --yes; napbox sweep");
     assert_eq!((world.leftovers(), world.sh(&format!("docker inspect {image}")).code), (String::new(), 1));
 }
 
@@ -76,7 +76,7 @@ fn a_damaged_or_hostile_archive_is_refused_whole() {
         ("tar cf b.tar manifest.json rootfs.tar files".into(), "cut short"),
         ("echo hello >b.tar".into(), "not a whole"),
 ("gzip -1 <a.tar >b.tar".into(), "compressed"),
-("cp a.tar b.tar; sed -i s/trixie/trixee/ b.tar; ! cmp -s a.tar b.tar".into(), "digest does not match"),
+("cp a.tar b.tar; sed -i s/trixie/trixee/ b.tar; if cmp -s a.tar b.tar; then exit 1; fi".into(), "digest does not match"),
         (with("tar rPf b.tar --transform 's|x|files/workspace/../../../../../work/outside/x|' x"), "lies outside"),
         (with("ln -s $PWD/outside l; tar rf b.tar --transform 's|^l$|files/home/l|;s|^x$|files/home/l/x|' l x"), "not a whole"),
         (with("tar rf b.tar --transform 's|.*|files/home/null|' /dev/null 2>/dev/null"), "no file, folder or symlink"),
@@ -128,4 +128,41 @@ fn a_root_filesystem_that_the_engine_cannot_see_fails_loudly() {
         &["hides the root filesystem", "--overlay2=none"],
     );
     assert_eq!(world.json("napbox checkpoint ls --json"), serde_json::json!([]));
+}
+
+#[test]
+fn a_chain_of_checkpoints_never_runs_out_of_layers() {
+    let world = World::with_job("");
+    world.ok("napbox exec job 'echo root >/run/lock/kept; echo 0 >count'");
+    let round = "napbox exec job 'echo $(($(cat count) + 1)) >count; date +%N >/run/lock/changed'
+        napbox checkpoint create job step; napbox create job --from step --replace";
+    world.ok(&format!("for n in $(seq 64); do {round}; done"));
+    let layers = format!(
+        "docker inspect -f '{{{{len .RootFS.Layers}}}}' $(docker inspect -f '{{{{.Image}}}}' {})",
+        world.container("job")
+    );
+    assert!(world.ok(&layers).parse::<u32>().unwrap() < 10);
+    assert_eq!(world.ok("napbox exec job 'cat count /run/lock/kept; test -L /sandbox'"), "64\nroot");
+}
+
+#[test]
+fn a_restore_waits_for_no_other_reader_and_replaces_a_busy_sandbox_by_force() {
+    let world = World::with_job("");
+    world.ok("napbox checkpoint create job saved; napbox exec job -d sleep 900");
+    let mut stalled = world.spawn("napbox checkpoint export saved - | { head -c 13; echo; sleep 900; }");
+    assert_eq!(stalled.line(), "manifest.json");
+    world.fails("timeout 50 napbox create job --from saved --replace", 1, &["busy"]);
+    world.ok(
+        "timeout 50 napbox create job --from saved --replace --force; timeout 50 napbox checkpoint rm saved",
+    );
+    assert_eq!(world.processes(), "");
+}
+
+#[test]
+fn an_archive_for_another_processor_is_refused() {
+    let world = World::with_job("");
+    world.ok(r#"napbox checkpoint create job saved
+        sed -i 's/"architecture": ".*"/"architecture": "riscv64"/' $NAPBOX_HOME/tags/saved/manifest.json
+        napbox checkpoint export saved a.tar"#);
+    world.fails("napbox checkpoint import a.tar --tag other", 1, &["riscv64"]);
 }

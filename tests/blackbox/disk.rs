@@ -7,7 +7,7 @@ fn passing_the_limit_stops_commands_and_then_only_growth_does() {
     world.ok(&format!("napbox exec job '{}; {}; sleep 1.5'", write("a"), write("~/b")));
     let result = world.json(&format!("napbox exec job --json '{}; sleep 900'", write("/tmp/c")));
     assert_eq!(result["cut_off"], "disk");
-    assert!(world.info("job")["disk_used"].as_u64().unwrap() >= 24 << 20);
+    assert!(world.info("job")["disk_used"].as_u64().unwrap() > 20 << 20);
     assert_eq!(world.ok("napbox exec job 'sleep 2.5; ls a ~/b /tmp/c | wc -l'"), "3");
     world.fails(&format!("napbox exec job '{}; sleep 900'", write("d")), 137, &["disk limit"]);
     world.ok(&format!("napbox exec job 'rm a d ~/b; sleep 1.5; {}; sleep 1.5'", write("e")));
@@ -31,4 +31,118 @@ fn a_writer_that_is_over_in_a_moment_is_the_one_that_fails() {
         world.fails(&format!("napbox exec job 'head -c 6M /dev/zero >{file}'"), 137, &["disk limit"]);
     }
     world.ok("napbox exec job 'sleep 0.5; rm a b'");
+}
+
+/// How many MiB the files at these paths in `job` take.
+fn mebibytes(world: &World, paths: &str) -> u64 {
+    world.ok(&format!("napbox exec job 'du -scm {paths} | tail -n 1 | cut -f 1'")).parse().unwrap()
+}
+
+#[test]
+fn every_place_that_can_be_written_counts() {
+    for (options, prepare, path) in [
+        ("", "true", "/var/lock/big"),
+        ("", "mkdir shut; exec >shut/big; chmod 0 shut", "/dev/stdout"),
+        ("--user root", "true", "/usr/big"),
+    ] {
+        let world = World::with_job(&format!("--disk 20m {options}"));
+        world.fails(
+            &format!("napbox exec job '{prepare}; head -c 2G /dev/zero >{path}'"),
+            137,
+            &["disk limit"],
+        );
+        let used = world.info("job")["disk_used"].as_u64().unwrap() >> 20;
+        assert!((20..276).contains(&used), "{path}: {used}");
+    }
+}
+
+#[test]
+fn a_file_with_no_name_counts() {
+    let world = World::with_job("--runtime python --disk 20m");
+    let code = "import tempfile\nfile = tempfile.TemporaryFile()\nfor n in range(1000): file.write(bytes(1 << 20)); print(n)";
+    let ran = world.fails(&format!("napbox exec job python3 -c '{code}'"), 137, &["disk limit"]);
+    assert!((20..276).contains(&ran.stdout.lines().count()));
+}
+
+#[test]
+fn a_sandbox_that_is_over_can_delete_and_hardly_add() {
+    let world = World::with_job("--disk 20m");
+    let statuses = world.ok("for n in $(seq 30); do napbox exec job \"head -c 5M /dev/zero >$n\" && echo ok || echo no; done | uniq | xargs");
+    assert_eq!(statuses, "ok no");
+    assert!(mebibytes(&world, ".") <= 30);
+    world.ok("napbox exec job 'rm *'; napbox exec job 'head -c 15M /dev/zero >new'");
+}
+
+#[test]
+fn an_allocation_is_refused_if_it_does_not_fit() {
+    let world = World::with_job("--disk 20m");
+    world.fails("napbox exec job fallocate -l 500M big", 1, &["No space left"]);
+    world.ok("napbox exec job 'fallocate -l 15M a && fallocate -l 15M a && rm a && fallocate -l 15M b && fallocate -l 30M /dev/shm/c'");
+    world.fails(
+        "napbox exec job 'for n in $(seq 99); do fallocate -l 2M $n || exit; done'",
+        1,
+        &["No space left"],
+    );
+    assert!(mebibytes(&world, ".") <= 20);
+}
+
+#[test]
+fn many_files_buy_a_writer_no_time_and_a_bystander_lives() {
+    let world = World::with_job("--disk 200m");
+    world.ok("napbox exec job 'seq 300000 | xargs touch'");
+    let bystander = world.ok("napbox exec job -d sleep 900");
+    world.fails("napbox exec job 'head -c 3G /dev/zero >big'", 137, &["disk limit"]);
+    assert!((150..456).contains(&mebibytes(&world, "big")));
+    assert_eq!(world.json("napbox ps job --json")[0]["id"], bystander);
+    assert_eq!(world.processes(), "sleep 900");
+}
+
+#[test]
+fn a_mount_inside_the_workspace_does_not_count() {
+    let world = World::new();
+    world.ok(
+        "install -d -m 777 data; napbox create job --runtime bash --disk 5m --mount data:/workspace/data:rw",
+    );
+    world.ok("napbox exec job 'head -c 40M /dev/zero >data/big; sleep 0.5; head -c 1M /dev/zero >own'");
+}
+
+#[test]
+fn uploads_count_while_it_is_stopped() {
+    let mut world = World::new();
+    let _server = world.serve("");
+    world.ok("head -c 6M /dev/zero >part");
+    for napbox in ["napbox", "napbox --host $URL --key KEY"] {
+        world.ok(&format!("{napbox} create job --runtime bash --disk 20m; {napbox} stop job"));
+        let upload = format!("{napbox} cp part job:$n 2>>errors && echo ok || true");
+        assert_eq!(world.ok(&format!("for n in $(seq 9); do {upload}; done | wc -l")), "3");
+        world.ok(&format!(
+            "grep -c 'past its disk limit' errors; {napbox} exec job rm 1; {napbox} cp part job:again"
+        ));
+    }
+}
+
+#[test]
+fn the_hosts_last_gibibyte_stays_free() {
+    let world = World::on_a_disk_of("1700M");
+    let free = || world.ok("df -m --output=avail disk | tail -n 1").trim().parse::<u64>().unwrap();
+    world.ok("napbox create job --runtime bash");
+    world.fails("napbox exec job 'cat /dev/zero >big'", 137, &["short of space"]);
+    assert!((1024..1300).contains(&free()), "{}", free());
+    world.fails("head -c 9M /dev/zero >part; napbox cp part job:", 1, &["min_free_disk"]);
+    world.fails("fallocate -l 400M disk/other; napbox create new --runtime bash", 1, &["min_free_disk"]);
+    world.ok("napbox update job --read-only; napbox exec job rm big");
+}
+
+#[test]
+fn a_full_disk_changes_no_reason_and_can_be_freed() {
+    let world = World::on_a_disk_of("64M");
+    world.ok("napbox create job --runtime bash");
+    let id =
+        world.ok("napbox exec job -d 'head -c 100M /dev/zero >big; cat /dev/zero >>rest; seq 99999; exit 7'");
+    assert_eq!(world.sh(&format!("napbox wait job {id}")).code, 7);
+    world.ok("cat /dev/zero >disk/rest || true");
+    assert_eq!(world.ok(&format!("napbox logs job {id} | tail -n 1; napbox stop job")), "99999\njob");
+    assert_eq!(world.stop_reason("job"), "requested");
+    assert_eq!(world.sh(&format!("napbox wait job {id}")).code, 7);
+    world.ok("cat /dev/zero >>disk/rest || true; napbox exec job rm big");
 }

@@ -146,3 +146,111 @@ fn an_engine_restart_costs_only_the_container() {
     halt(engine);
     assert_eq!(result, ("requested".into(), "kept\njob".into()));
 }
+
+#[test]
+fn limits_are_read_back_whatever_the_engine_says() {
+    let (world, _) = behind(|_| Meddle::Request(r#""PidsLimit":77"#, r#""PidsLimit":-1"#));
+    for verb in ["create job --runtime bash --pids 77", "run --runtime bash --pids 77 true"] {
+        assert!(world.sh(&format!("napbox {verb}")).stderr.contains("cannot enforce limits on pids"));
+    }
+    assert_eq!(world.containers(), [""; 0]);
+    assert_eq!(
+        world.json("NAPBOX_NO_LIMITS=1 napbox create job --runtime bash --pids 77 --json")["limits_enforced"],
+        false
+    );
+    assert_eq!(world.json("napbox update job --pids 78 --json")["limits_enforced"], true);
+    world.fails("napbox create other --memory 999t", 1, &["lower --memory"]);
+}
+
+#[test]
+fn a_hung_engine_is_named_at_once_and_given_up_on() {
+    let hang = || std::thread::sleep(std::time::Duration::from_secs(900));
+    let is_hung = std::sync::atomic::AtomicBool::new(false);
+    let (from_the_start, _) = behind(move |_| (hang(), Meddle::Pass).1);
+    let (midway, _) = behind(move |line| {
+        if is_hung.fetch_or(line.contains("/containers/json"), std::sync::atomic::Ordering::SeqCst)
+            || line.contains("/containers/json")
+        {
+            hang();
+        }
+        Meddle::Pass
+    });
+    let callers = [from_the_start.spawn("exec napbox doctor 2>&1"), midway.spawn("exec napbox ls 2>&1")];
+    for mut caller in callers {
+        assert!(caller.line().contains("still waiting for the container engine at unix://"));
+        let rest = std::io::read_to_string(&mut caller.stdout).unwrap();
+        assert!(rest.contains("/engine has not answered in") && caller.code() == Some(1), "{rest}");
+    }
+}
+
+#[test]
+fn under_userns_remap_nothing_is_committed() {
+    let (world, _) = behind(on("/info", r#""SecurityOptions":["#, r#""SecurityOptions":["name=userns","#));
+    world.ok("napbox create job --runtime bash");
+    world.fails("napbox checkpoint create job saved", 1, &["userns-remap"]);
+    world.fails("napbox update job --install hello", 1, &["userns-remap"]);
+    assert_eq!(world.json("napbox doctor --json")["ready"], false);
+}
+
+#[test]
+fn a_commit_that_loses_files_is_an_error() {
+    let (world, _) = behind(|line| {
+        let Some(tag) = line
+            .split(['&', ' '])
+            .find_map(|part| part.strip_prefix("tag="))
+            .filter(|_| line.contains("/commit"))
+        else {
+            return Meddle::Pass;
+        };
+        let unchanged = concat!("napbox/bash:", env!("CARGO_PKG_VERSION"));
+        std::process::Command::new("docker")
+            .args(["tag", unchanged, &format!("napbox/custom:{tag}")])
+            .status()
+            .unwrap();
+        Meddle::Answer(crate::mock::response(201, r#"{"Id":"a"}"#))
+    });
+    world.ok("napbox create job --runtime bash; napbox exec job 'echo new >/run/lock/new'");
+    world.fails("napbox update job --install hello", 1, &["out of the image"]);
+    world.ok("napbox update job --user root; napbox exec job 'echo new >/new'");
+    world.fails("napbox checkpoint create job saved", 1, &["left /new out of the image"]);
+}
+
+#[test]
+fn a_container_that_removes_itself_still_says_why_it_did_not_start() {
+    let (world, _) = behind(|_| Meddle::Request(r#""Cmd":["sandbox""#, r#""Cmd":["nonsense""#));
+    world.fails("napbox run --runtime bash true", 125, &["did not start", "unknown argument \"nonsense\""]);
+}
+
+#[test]
+fn a_registrys_refusal_is_not_taken_for_there_being_none() {
+    let (world, seen) = behind(|line| match line {
+        _ if line.contains("/images/create") => {
+            Meddle::Answer(crate::mock::response(500, r#"{"message":"toomanyrequests"}"#))
+        }
+        _ if line.contains("/images/") => {
+            Meddle::Answer(crate::mock::response(404, r#"{"message":"no such image"}"#))
+        }
+        _ => Meddle::Pass,
+    });
+    // Podman's key for the same registry.
+    world.write("config.json", r#"{"auths":{"docker.io":{"auth":"YWRhOmh1c2g="}}}"#);
+    world.fails("DOCKER_CONFIG=$PWD napbox setup --yes --runtime bash", 1, &["toomanyrequests", "try again"]);
+    let requests = seen.lock().unwrap().concat();
+    let header = requests.lines().find_map(|line| line.strip_prefix("x-registry-auth: ")).unwrap();
+    let login = base64::Engine::decode(&base64::prelude::BASE64_URL_SAFE, header).unwrap();
+    assert!(String::from_utf8(login).unwrap().contains("hush") && !requests.contains("fromSrc=-"));
+}
+
+#[test]
+fn an_image_that_is_here_only_for_another_platform_is_pulled() {
+    let (world, seen) = behind(|line| match line.contains("/images/") && line.contains("/json") {
+        true => Meddle::Answer(crate::mock::response(
+            200,
+            r#"{"Id":"sha256:a","Os":"","Architecture":"","RootFS":{}}"#,
+        )),
+        false if line.contains("/images/create") => Meddle::Answer(crate::mock::response(200, "{}\n")),
+        false => Meddle::Pass,
+    });
+    world.fails("napbox create job --image registry.test/app", 1, &["for this platform"]);
+    assert!(seen.lock().unwrap().concat().contains("/images/create?fromImage=registry.test"));
+}

@@ -95,13 +95,13 @@ fn a_microvm_has_its_own_kernel_and_an_open_network_and_leaves_nothing() {
     let world = emulating();
     world.ok("napbox create job --runtime bash --isolation microvm --network open");
     assert_ne!(world.ok("napbox exec job uname -r"), world.ok("uname -r"));
-    let gateway = world.ok("docker network inspect bridge -f '{{(index .IPAM.Config 0).Gateway}}'");
+    let gateway = world.gateway();
     let (port, _) = web_server(&gateway);
     assert!(world.ok(&format!(r#"napbox exec job bash -c 'exec 3<>/dev/tcp/{gateway}/{port}; printf "GET / HTTP/1.0\r\n\r\n" >&3; cat <&3'"#)).ends_with("hello"));
     let container = world.container("job");
     let qemu =
         world.ok(&format!("docker top {container} -o pid,uid,comm | awk '/qemu/ && $2 != 0 {{ print $1 }}'"));
-    world.ok(&format!("test -d /proc/{qemu}/task; docker stop {container}; ! test -d /proc/{qemu}"));
+    world.ok(&format!("test -d /proc/{qemu}/task; docker stop {container}; test ! -d /proc/{qemu}"));
     assert_eq!(world.stop_reason("job"), "requested");
 }
 

@@ -35,6 +35,41 @@ pub fn web_server(address: &str) -> (u16, Seen) {
     result
 }
 
+/// Answers every request with `body`. Returns its port.
+pub fn canned_server(body: String) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let _ =
+                client.read(&mut [0; 65536]).and_then(|_| client.write_all(response(200, &body).as_bytes()));
+        }
+    });
+    port
+}
+
+/// Gives each request on a connection the `answer`, and never hangs up. Returns its port, and all lines so far.
+pub fn patient_server(answer: &'static str) -> (u16, Seen) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let seen = Seen::default();
+    let result = (listener.local_addr().unwrap().port(), seen.clone());
+    let serve = move |mut client: std::net::TcpStream| {
+        for line in BufReader::new(client.try_clone().unwrap()).split(b'\n').map_while(Result::ok) {
+            seen.lock().unwrap().push(String::from_utf8_lossy(&line).into_owned());
+            if line == b"\r" {
+                let _ = client.write_all(answer.as_bytes());
+            }
+        }
+    };
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let serve = serve.clone();
+            thread::spawn(move || serve(client));
+        }
+    });
+    result
+}
+
 /// Gives `answer` as the IPv4 address of every name. Returns its own address, and the names asked for so far.
 pub fn name_server(answer: Ipv4Addr) -> (Ipv4Addr, Seen) {
     let bind = |last| UdpSocket::bind((Ipv4Addr::new(127, 53, 53, last), 53)).ok().zip(Some(last));

@@ -16,7 +16,9 @@ fn ls_shows_what_runs_and_labels_select() {
         "{listed}"
     );
     assert_eq!(
-        world.ok("napbox stop --label team=b; napbox rm --label team=a; napbox ls | tail -n +2 | cut -c1-14"),
+        world.ok(
+            "napbox stop --label team=b; napbox rm --label team=a --yes; napbox ls | tail -n +2 | cut -c1-14"
+        ),
         "other\njob\nother  stopped"
     );
 }

@@ -106,3 +106,42 @@ fn setup_bakes_packages_into_later_runs() {
         );
     }
 }
+
+#[test]
+fn what_the_user_installs_later_wins_and_a_venv_sees_nothing_of_ours() {
+    let image = format!("{}/tools:1", std::env::var("NAPBOX_TEST_REGISTRY").unwrap());
+    let world = World::new();
+    // An image of another's, with a Python that knows nothing of napbox.
+    world.ok(&format!(
+        "id=$(docker run -d --network none napbox/python:{} sh -c 'rm /usr/local/lib/python3*/dist-packages/napbox.pth')
+        docker wait $id; docker commit $id {image}-python; docker rm $id",
+        env!("CARGO_PKG_VERSION")
+    ));
+    for source in ["--runtime python".to_owned(), format!("--image {image}-python")] {
+        world.ok(&format!("napbox create job --replace {source} --install pip:six==1.16.0 --network open"));
+        let version = |python: &str| {
+            world.sh(&format!("napbox exec job {python} -c 'import six; print(six.__version__)'"))
+        };
+        assert_eq!(version("python3").stdout, "1.16.0");
+        world.ok("napbox exec job python3 -m venv venv");
+        assert!(version("venv/bin/python").stderr.contains("No module named 'six'"));
+        world.ok("napbox exec job 'venv/bin/pip install six==1.15.0 && pip install six==1.17.0'");
+        assert_eq!([version("venv/bin/python").stdout, version("python3").stdout], ["1.15.0", "1.17.0"]);
+    }
+}
+
+#[test]
+fn a_later_npm_install_wins_too_and_a_login_shell_finds_the_tools() {
+    let world = World::with_job(
+        "--runtime node-python --install npm:semver@7.5.0 --install pip:tabulate --network open",
+    );
+    let versions = || {
+        world.ok(r#"napbox exec job 'node -p "require(\"semver/package.json\").version"
+            node --input-type=module -e "import it from \"semver/package.json\" with { type: \"json\" }; console.log(it.version)"'"#)
+    };
+    assert_eq!(versions(), "7.5.0\n7.5.0");
+    world.ok("napbox exec job bash -lc 'tabulate --help && semver 1.0.0'; napbox exec job npm install -g semver@7.6.0");
+    assert_eq!(versions(), "7.6.0\n7.6.0");
+    world.ok("napbox exec job npm install semver@7.6.3");
+    assert_eq!(versions(), "7.6.3\n7.6.3");
+}

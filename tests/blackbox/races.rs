@@ -40,7 +40,7 @@ fn a_kill_at_any_step_leaves_what_the_next_call_mends() {
         drop(doomed);
         assert_eq!(world.ok("napbox exec job cat file"), "kept", "round {round}");
     }
-    world.ok("napbox rm --all");
+    world.ok("napbox rm --all --yes");
     // The engine may still be carrying out a request of a controller that has died.
     pause(2000);
     world.ok("napbox sweep");
@@ -67,7 +67,7 @@ fn only_this_scopes_containers_are_touched() {
         env!("CARGO_PKG_VERSION")
     ));
     theirs.ok("napbox stop job");
-    ours.ok("napbox rm --all; napbox sweep --workspaces-older-than 0s");
+    ours.ok("napbox rm --all --yes; napbox sweep --workspaces-older-than 0s");
     assert_eq!((ours.containers().len(), theirs.containers().len()), (0, 1));
     ours.ok(&format!("docker rm {stranger}"));
 }

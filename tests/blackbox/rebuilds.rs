@@ -95,19 +95,6 @@ fn a_change_of_user_keeps_the_files_usable() {
 }
 
 #[test]
-fn a_damaged_record_costs_no_workspace_and_hides_no_other_sandbox() {
-    let world = World::with_job("--memory 100m");
-    world.ok("for name in gone later; do napbox create $name --runtime bash; done; napbox exec job touch a; napbox exec gone touch b");
-    world.ok(&format!("docker rm -f {}", world.container("gone")));
-    world.ok(r#"cd $NAPBOX_HOME/sandboxes; echo '{"form' >job/record.json; rm gone/record.json; echo '{"format":99}' >later/record.json"#);
-    assert_eq!(world.json("napbox ls --json").as_array().unwrap().len(), 3);
-    world.sh("napbox sweep");
-    assert_eq!(world.ok("napbox exec job ls; napbox exec gone ls"), "a\nb");
-    assert_eq!(world.info("job")["spec"]["memory"], "100MiB");
-    world.fails("napbox exec later true", 125, &["later napbox"]);
-}
-
-#[test]
 fn a_sandbox_with_another_versions_watchdog_is_rebuilt_once_it_is_not_busy() {
     let world = World::with_job("");
     let id = world.ok("napbox exec job -d 'touch file; sleep 900'");

@@ -79,7 +79,7 @@ fn the_pool_is_bounded_and_gives_way_to_new_kinds_of_run() {
     world.set("NAPBOX_MAX_SPARES", 2);
     world.ok("for size in 100 110 120 130; do napbox run --runtime bash --memory ${size}m true; done");
     assert_eq!(world.containers().len(), 2);
-    world.ok("napbox rm --all");
+    world.ok("napbox rm --all --yes");
     assert_eq!((world.containers(), world.leftovers()), (vec![], String::new()));
 }
 

@@ -188,5 +188,40 @@ fn the_command_line_works_against_a_server() {
     eventually("it is cancelled", || world.info("job")["running"] == json!([]));
 
     world.ok("napbox checkpoint create job a; napbox checkpoint export a a.tar; napbox checkpoint import a.tar --tag b; napbox checkpoint rm a");
-    assert_eq!(world.ok("napbox create copy --from b >&2; napbox fork copy twin >&2; napbox exec twin ls; napbox stop job; napbox rm --all"), "tree\njob\ncopy\njob\ntwin");
+    assert_eq!(world.ok("napbox create copy --from b >&2; napbox fork copy twin >&2; napbox exec twin ls; napbox stop job; napbox rm --all --yes"), "tree\njob\ncopy\njob\ntwin");
+}
+
+#[test]
+fn a_comment_is_never_a_key_and_no_error_shows_one() {
+    const SECRET: &str = "3f9c1e0b7a5d4c2e8b6a";
+    let mut world = World::new();
+    for line in [
+        format!("{SECRET} laptop"),
+        format!("ci #{SECRET}"),
+        format!("{SECRET} a b"),
+        format!("{SECRET}/x: k"),
+    ] {
+        world.write("keys", format!("# keys\n{line}\n"));
+        let ran = world.fails("napbox serve --port 0 --key-file keys", 1, &["keys, line 2"]);
+        assert!(!ran.stderr.contains(SECRET), "{ran:?}");
+    }
+    world.write("keys", format!("{SECRET} #ci\r\nproduction: k1 # short\r\n"));
+    let _server = world.serve("--key-file keys");
+    let status =
+        |key: &str| world.ok(&format!("AS='{key}' api GET /v1/checkpoints -o /dev/null -w '%{{http_code}}'"));
+    assert_eq!([SECRET, "k1", "#ci", "short"].map(status), ["200", "200", "403", "403"]);
+    assert!(!world.ok("ls $NAPBOX_HOME/tenants").contains(SECRET));
+}
+
+#[test]
+fn max_sandboxes_counts_for_the_whole_host() {
+    let mut world = World::with_job("");
+    world.set("NAPBOX_MAX_SANDBOXES", 2);
+    let _server = world.serve("--key OTHER");
+    let create = |key: &str| {
+        world.ok(&format!(
+            r#"AS={key} api PUT /v1/sandboxes/a -d '{{"runtime": "bash"}}' -o /dev/null -w '%{{http_code}}'"#
+        ))
+    };
+    assert_eq!(["KEY", "OTHER"].map(create), ["200", "503"]);
 }

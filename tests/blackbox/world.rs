@@ -128,13 +128,40 @@ impl World {
         self.info(name)["stop_reason"].as_str().unwrap().into()
     }
 
-    /// The command lines of the processes in `job`, but for the watchdog's and the one that looks.
+    /// The command lines of the processes in `job`, but for the watchdog's and the one that looks. It has to be
+    /// running already, as a sandbox that has crashed and is started again has none either.
+    #[track_caller]
     pub fn processes(&self) -> String {
-        self.ok(r#"napbox exec job 'for p in /proc/[0-9]*; do tr "\0" " " <$p/cmdline; echo; done 2>/dev/null' | grep -v -e napbox -e cmdline -e '^$' || true"#)
+        assert_eq!(self.info("job")["state"], "running");
+        let all = self.ok(
+            r#"napbox exec job 'for p in /proc/[0-9]*; do tr "\0" " " <$p/cmdline; echo; done 2>/dev/null'"#,
+        );
+        let is_workload =
+            |line: &&str| !line.is_empty() && !line.contains("napbox") && !line.contains("cmdline");
+        all.lines().filter(is_workload).collect::<Vec<_>>().join("\n").trim_end().into()
+    }
+
+    /// This host's address on Docker's bridge. A new engine does not report it until its second start.
+    pub fn gateway(&self) -> String {
+        self.ok("ip -4 -brief address show docker0 | awk '{ sub(\"/.*\", \"\", $3); print $3 }'")
+    }
+
+    /// Puts the state folder on a filesystem of its own.
+    pub fn on_a_disk_of(size: &str) -> Self {
+        let mut world = Self::new();
+        world.ok(&format!(
+            "mkdir disk; truncate -s {size} disk.img; mkfs.ext4 -q -m 0 disk.img; mount -o loop disk.img disk"
+        ));
+        world.home = world.path("disk/state");
+        world
     }
 
     /// The ids of this scope's containers, as the engine lists them.
     pub fn containers(&self) -> Vec<String> {
+        self.try_containers().expect("docker lists the containers")
+    }
+
+    fn try_containers(&self) -> Option<Vec<String>> {
         use sha2::Digest;
         let tenants =
             fs::read_dir(self.home.join("tenants")).into_iter().flatten().map(|entry| entry.unwrap().path());
@@ -142,18 +169,16 @@ impl World {
             let hash =
                 sha2::Sha256::digest(format!("{}\0", home.canonicalize().unwrap_or_default().display()));
             let scope: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-            self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}")).stdout
+            let listed = self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}"));
+            (listed.code == 0).then_some(listed.stdout)
         };
-        tenants
-            .chain([self.home.clone()])
-            .map(list)
-            .flat_map(|ids| ids.lines().map(String::from).collect::<Vec<_>>())
-            .collect()
+        let lists: Vec<String> = tenants.chain([self.home.clone()]).map(list).collect::<Option<_>>()?;
+        Some(lists.iter().flat_map(|ids| ids.lines().map(String::from)).collect())
     }
 
     /// What the state folder holds besides caches and empty areas.
     pub fn leftovers(&self) -> String {
-        self.ok("find \"$NAPBOX_HOME\" -mindepth 2 -maxdepth 2 -not -path '*/bin/*' -not -path '*/packages/*' 2>/dev/null || true")
+        self.ok("mkdir -p $NAPBOX_HOME; find $NAPBOX_HOME -mindepth 2 -maxdepth 2 -not -path '*/bin/*' -not -path '*/packages/*'")
     }
 
     pub fn spawn(&self, script: &str) -> Background {
@@ -169,7 +194,13 @@ impl World {
 
     /// Starts `napbox serve` with the key KEY, and points `$URL` and the shell function `api` at it.
     pub fn serve(&mut self, arguments: &str) -> Background {
-        let mut server = self.spawn(&format!("exec napbox serve --port 0 --key KEY --json {arguments}"));
+        self.serve_after("", arguments)
+    }
+
+    /// The same, in a shell that has run `prelude`.
+    pub fn serve_after(&mut self, prelude: &str, arguments: &str) -> Background {
+        let mut server =
+            self.spawn(&format!("{prelude}\nexec napbox serve --port 0 --key KEY --json {arguments}"));
         let ready: Value = serde_json::from_str(&server.line()).unwrap();
         self.set("URL", ready["address"].as_str().unwrap());
         self.set(
@@ -212,7 +243,8 @@ impl Drop for World {
     fn drop(&mut self) {
         self.env
             .retain(|(name, _)| !["NAPBOX_ENGINE", "NAPBOX_HOST", "NAPBOX_CONFIG"].contains(&name.as_str()));
-        let containers = self.containers();
+        // A test may have ended its own engine.
+        let containers = self.try_containers().unwrap_or_default();
         if !containers.is_empty() {
             self.sh(&format!("docker rm -f {}", containers.join(" ")));
         }
@@ -220,7 +252,7 @@ impl Drop for World {
         self.sh(r#"set +e; for NAPBOX_HOME in $NAPBOX_HOME $NAPBOX_HOME/tenants/*; do
             rm -rf $NAPBOX_HOME/tags
             [ -d $NAPBOX_HOME/packages -o -d $NAPBOX_HOME/checkpoints ] && napbox sweep --packages-older-than 0s
-        done; chmod -R u+rwX .."#);
+        done; [ ! -e disk.img ] || umount --lazy disk; chmod -R u+rwX .."#);
     }
 }
 

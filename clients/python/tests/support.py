@@ -34,7 +34,7 @@ def is_sleeping(box):
 def remove_sandboxes(home):
     for folder in [home, *home.glob("tenants/*")]:
         env = os.environ | {"NAPBOX_HOME": str(folder)}
-        subprocess.run([BINARY, "rm", "--all"], env=env, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([BINARY, "rm", "--all", "--yes"], env=env, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """`napbox mcp`, through the official client."""
 
 import os
-from base64 import b64decode
+from base64 import b64decode, b64encode
+from functools import partial
 
 import pytest
 from anyio.from_thread import start_blocking_portal
@@ -76,3 +77,28 @@ def test_the_policy_refuses_a_private_address(model):
 def test_the_policy_bounds_the_timeout(model):
     assert "a timeout over 20s" in model.text("run_code", fails=True, code="pass", timeout_seconds=21)
     assert "exit code 124" in model.text("run_code", code="sleep 600", language="bash", timeout_seconds=1)
+
+
+def test_a_picture_that_models_refuse_is_described_instead(model):
+    wide = bytearray(b64decode(PNG))
+    wide[16:20] = (8001).to_bytes(4)
+    code = f"echo {b64encode(wide).decode()} | base64 -d > wide.png"
+    blocks = model.blocks("run_code", code=code, language="bash", outputs=["wide.png"])
+    assert {block.type for block in blocks} == {"text"}
+    assert "8000" in blocks[-1].text
+
+
+def test_an_unknown_argument_is_refused(model):
+    assert "memory" in model.text("run_code", fails=True, code="pass", memory="2g")
+
+
+def test_a_long_call_reports_progress(model):
+    seen = []
+
+    async def note(progress, total, message):
+        seen.append(progress)
+
+    arguments = {"code": "sleep 5", "language": "bash"}
+    model.portal.call(partial(model.client.call_tool, "run_code", arguments, progress_callback=note))
+    assert seen
+    assert seen == sorted(set(seen))

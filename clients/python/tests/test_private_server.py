@@ -135,3 +135,12 @@ def test_a_server_that_cannot_start_says_why(connect, monkeypatch):
     monkeypatch.setenv("NAPBOX_IDLE", "soon")
     with pytest.raises(InvalidInput, match="soon"):
         connect().sandboxes()
+
+
+def test_an_unnamed_sandbox_goes_with_a_crashed_client(shared, home):
+    with start("print(client.create(runtime='bash').name); input()") as parent:
+        folder = home / "sandboxes" / parent.stdout.readline().strip()
+        assert folder.is_dir()
+        parent.kill()
+    eventually(lambda: not folder.exists())
+    assert (home / "sandboxes/shared").is_dir()

@@ -1,6 +1,8 @@
 import asyncio
 import ssl
 import subprocess
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 from urllib.parse import urlsplit
 
 import pytest
@@ -69,3 +71,21 @@ def test_https_checks_the_certificate(url, monkeypatch, tmp_path):
                 assert await asyncio.to_thread(client.sandboxes) == []
 
     asyncio.run(check())
+
+
+class EndsEarly(BaseHTTPRequestHandler):
+    """Answers as a gateway does whose upstream has gone: the stream is well formed, and has no exit."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'data: {"type": "start", "id": "1"}\n\n')
+
+
+def test_a_stream_with_no_exit_is_no_success(connect):
+    with HTTPServer(("127.0.0.1", 0), EndsEarly) as server:
+        Thread(target=server.handle_request).start()
+        with connect(f"http://127.0.0.1:{server.server_port}", key=KEY) as client:
+            with pytest.raises(ConnectionFailed, match="before the command did"):
+                list(client.stream("true", language="bash"))

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from napbox import NotFound, Size
@@ -36,3 +38,21 @@ def test_checkpoints_travel_and_forks_are_independent(client, tmp_path):
 
 def test_capabilities_include_containers(client):
     assert {it.isolation: it.available for it in client.capabilities()}["container"]
+
+
+def test_a_return_from_retirement_is_reported(client):
+    def retire():
+        subprocess.run(["docker", "rm", "-f", box.inspect().container_id], check=True, capture_output=True)
+
+    with client.create(runtime="bash") as box:
+        assert box.touch() == []
+        retire()
+        assert "new container" in box.touch()[0]
+        retire()
+        assert "new container" in box.detach("true").warnings[0]
+
+
+def test_an_empty_list_clears(client, tmp_path):
+    with client.create(runtime="bash", mounts=[f"{tmp_path}:/data"], env={"A": "1"}) as box:
+        spec = box.update(mounts=[], clear=["env"]).spec
+        assert (spec["mounts"], spec["env"]) == ([], {})

@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { existsSync, readFileSync, statSync } from "node:fs";
+import { createServer as createHttpServer } from "node:http";
 import { connect } from "node:net";
 import { dirname, join } from "node:path";
 import { pipeline } from "node:stream";
@@ -10,7 +11,7 @@ import { URL } from "node:url";
 
 import { Napbox } from "napbox";
 
-import { BINARY, eventually, isSleeping, run, scratch, script, start } from "./support.js";
+import { BINARY, collect, eventually, isSleeping, run, scratch, script, start } from "./support.js";
 
 const key = "a-key-that-only-these-tests-use";
 const listSandboxes = script("console.log(await new Napbox().sandboxes())");
@@ -88,4 +89,28 @@ test("https checks the certificate", async (t) => {
   await assert.rejects(new Napbox({ url, key }).sandboxes(), /certificate/);
   const env = { NAPBOX_HOST: url, NAPBOX_KEY: key, NODE_EXTRA_CA_CERTS: certificate };
   assert.equal(await run("node", listSandboxes, env), "[]\n");
+});
+
+test("a stream with no exit is no success", async (t) => {
+  const server = createHttpServer((_, response) => response.end('data: {"type": "start", "id": "1"}\n\n'));
+  t.after(() => server.close());
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  const napbox = new Napbox({ url: `http://127.0.0.1:${server.address().port}`, key });
+  t.after(() => napbox.close());
+  await assert.rejects(collect(napbox.stream({ code: "true", language: "bash" })), { code: "connection_failed" });
+});
+
+test("an unnamed sandbox goes with a crashed client", async (t) => {
+  const waits = script("console.log((await new Napbox().create({ runtime: 'bash' })).name); process.stdin.resume()");
+  const { child, line } = await start(t, "node", waits);
+  const folder = join(process.env.NAPBOX_HOME, "sandboxes", line);
+  assert.ok(existsSync(folder));
+  child.kill("SIGKILL");
+  await eventually(() => !existsSync(folder));
+});
+
+test("a return from retirement is reported", async () => {
+  const box = await new Napbox().create({ runtime: "bash" });
+  await run("docker", ["rm", "-f", (await box.inspect()).containerId]);
+  assert.match((await box.touch())[0], /new container/);
 });

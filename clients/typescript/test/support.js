@@ -19,7 +19,7 @@ process.env.NAPBOX_HOME = home;
 process.on("exit", () => {
   const tenants = join(home, "tenants");
   for (const folder of [home, ...(existsSync(tenants) ? readdirSync(tenants).map((it) => join(tenants, it)) : [])]) {
-    execFileSync(BINARY, ["rm", "--all"], { env: { ...process.env, NAPBOX_HOME: folder }, stdio: "ignore" });
+    execFileSync(BINARY, ["rm", "--all", "--yes"], { env: { ...process.env, NAPBOX_HOME: folder }, stdio: "ignore" });
   }
   rmSync(scratch, { recursive: true });
 });

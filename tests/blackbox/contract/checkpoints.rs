@@ -30,3 +30,28 @@ fn a_checkpoint_is_consistent_and_the_workload_carries_on() {
         (&"300MiB".into(), "1".into())
     );
 }
+
+#[test]
+fn holes_hard_links_and_shut_files_come_through_a_copy_and_an_archive() {
+    let world = World::with_job("--disk 100m");
+    let make = "for folder in . ~ /tmp; do
+            truncate -s 1G $folder/holes; echo end >>$folder/holes
+            head -c 3M /dev/urandom >$folder/a; for n in 1 2 3; do ln $folder/a $folder/a$n; done
+        done
+        mkdir shut; echo secret >shut/file; chmod 0 shut/file shut";
+    let look = "for folder in . ~ /tmp; do
+            [ $(stat -c %b $folder/holes) -lt 9999 ] && tail -c 4 $folder/holes; stat -c %h $folder/a3
+        done
+        stat -c %a shut; chmod 700 shut; stat -c %a shut/file; chmod 400 shut/file; cat shut/file";
+    world.ok(&format!(
+        "napbox exec job '{make}'; napbox checkpoint create job saved; napbox create copy --from saved"
+    ));
+    world.ok("napbox checkpoint export saved a.tar; napbox checkpoint import a.tar --tag back; napbox create moved --from back");
+    for name in ["job", "copy", "moved"] {
+        assert_eq!(
+            world.ok(&format!("napbox exec {name} '{look}'")),
+            "end\n4\n".repeat(3) + "0\n0\nsecret",
+            "{name}"
+        );
+    }
+}

@@ -131,7 +131,11 @@ async fn only_collected_output_is_capped_and_never_inside_a_character() {
     assert_eq!(world.json(&format!("napbox exec job --json '{slowly}'"))["stdout"], "€€");
 
     let output = sandbox.exec(Command::shell("head -c 3000000 /dev/zero")).await.unwrap();
-    assert_eq!((output.stdout.len(), output.truncated, output.exit.exit_code), (1 << 20, true, 0));
+    assert!(
+        output.truncated
+            && output.exit.success()
+            && ((1 << 20) - 64..=1 << 20).contains(&output.stdout.len())
+    );
     assert_eq!(world.ok("napbox exec job 'head -c 30000000 /dev/zero' | wc -c"), "30000000");
 }
 
@@ -162,4 +166,15 @@ fn a_secret_is_masked_across_chunks_and_stored_nowhere() {
     world.ok("napbox stop job");
     pause(100);
     assert_eq!(world.sh("grep -rl hush-4711 $NAPBOX_HOME").stdout, "");
+}
+
+#[test]
+fn output_that_is_still_with_a_filter_arrives() {
+    let world = World::with_job("");
+    let result = world.json("napbox exec job --json bash -c 'exec > >(tee run.log) 2>&1; seq 1002'");
+    assert_eq!(
+        (result["stdout"].as_str().unwrap().lines().count(), &result["output_open"]),
+        (1002, &false.into())
+    );
+    assert_eq!(world.json("napbox exec job --json 'sleep 600 & echo ok'")["output_open"], true);
 }

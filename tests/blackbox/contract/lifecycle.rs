@@ -57,7 +57,7 @@ fn create_reuses_restarts_adjusts_and_rebuilds() {
     );
     assert_eq!(world.ok("napbox exec job 'echo $A; cat /tmp/file'"), "1\ndropped");
     assert_eq!([create("--memory 64m --shm 128m"), create("--memory 64m")], ["rebuilt", "reused"]);
-    assert_eq!(world.ok("napbox exec job 'cat file; ls /tmp; echo $A'"), "kept");
+    assert_eq!(world.ok("napbox exec job 'cat file; ls /tmp; echo $A'"), "kept\n1");
     assert_eq!((&world.info("job")["spec"]["memory"], world.containers().len()), (&"256MiB".into(), 1));
 }
 
@@ -139,4 +139,23 @@ fn a_port_is_forwarded_with_no_network() {
         connection.shutdown(std::net::Shutdown::Write).unwrap();
         assert!(std::io::read_to_string(connection).unwrap() == text.to_uppercase());
     }
+}
+
+#[test]
+fn a_command_that_is_cut_off_never_succeeds() {
+    let world = World::with_job("");
+    let mut caller =
+        world.spawn("exec napbox exec job 'trap \"exit 0\" TERM; echo up; while :; do sleep 0.1; done'");
+    assert_eq!(caller.line(), "up");
+    world.ok("napbox stop job");
+    assert_eq!(caller.code(), Some(143));
+}
+
+#[test]
+fn a_fast_writer_is_stopped_near_the_disk_limit() {
+    let world = World::with_job("--disk 20m");
+    world.fails("napbox exec job 'head -c 2G /dev/zero >big'", 137, &["disk limit"]);
+    let size: u64 = world.ok("napbox exec job stat -c %s big").parse().unwrap();
+    assert!((20 << 20..276 << 20).contains(&size), "{size}");
+    world.ok("napbox exec job rm big; napbox exec job 'head -c 8M /dev/zero >small'");
 }

@@ -2,5 +2,6 @@ mod checkpoints;
 mod commands;
 mod detached;
 mod files;
+mod images;
 mod lifecycle;
 mod one_off;

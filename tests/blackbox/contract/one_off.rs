@@ -42,8 +42,12 @@ fn nothing_passes_from_one_run_to_the_next() {
     world.set("LITTER", LITTER);
     world.set("LOOK", LOOK);
     let pristine = world.ok(r#"napbox run -e "$LOOK""#);
+    let spare = world.containers();
     world.ok(r#"napbox run --env LEFT=1 -e "$LITTER""#);
     assert_eq!(world.ok(r#"napbox run -e "$LOOK""#), pristine);
+    // Under gVisor each run has a container of its own. Elsewhere one has to have served all three.
+    let is_gvisor = std::env::var("NAPBOX_ISOLATION").is_ok_and(|level| level == "gvisor");
+    assert_eq!((spare.len(), world.containers()), (usize::from(!is_gvisor), spare.clone()));
     assert!(pristine.contains("[] True") && pristine.ends_with("[]"), "{pristine}");
     assert_eq!(world.json("napbox ls --json"), serde_json::json!([]));
 }
