@@ -50,7 +50,7 @@ async fn long_output_keeps_both_ends() {
         text.starts_with("1\n2\n") && text.ends_with("1000000\n3 failed\n") && text.len() <= 1024,
         "{text}"
     );
-    assert!(output.truncated && text.contains(" bytes omitted ...]"), "{text}");
+    assert!(output.truncated && text.contains(" bytes left out ...]"), "{text}");
 }
 
 #[test]

@@ -86,6 +86,6 @@ class EndsEarly(BaseHTTPRequestHandler):
 def test_a_stream_with_no_exit_is_no_success(connect):
     with HTTPServer(("127.0.0.1", 0), EndsEarly) as server:
         Thread(target=server.handle_request).start()
-        with connect(f"http://127.0.0.1:{server.server_port}", key=KEY) as client:
-            with pytest.raises(ConnectionFailed, match="before the command did"):
-                list(client.stream("true", language="bash"))
+        url = f"http://127.0.0.1:{server.server_port}"
+        with connect(url, key=KEY) as client, pytest.raises(ConnectionFailed, match="before the command did"):
+            list(client.stream("true", language="bash"))

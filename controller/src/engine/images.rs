@@ -90,6 +90,14 @@ impl Engine {
         ))
     }
 
+    /// What a container that was given no variables shows of its image.
+    pub async fn image_of(&self, container: &str) -> Result<ImageDetails> {
+        let inspected = self.quick(self.docker().await?.inspect_container(container, None)).await?;
+        let details = inspected.map_err(|error| self.failed("inspect the container", error))?;
+        let env = details.config.and_then(|config| config.env).unwrap_or_default();
+        Ok(ImageDetails { id: details.image.unwrap_or_default(), env, layers: 0 })
+    }
+
     /// `progress` gets the latest status, with bytes done and in all over the layers seen so far.
     pub async fn pull(&self, reference: &str, progress: impl Fn(&str, Option<(u64, u64)>)) -> Result<()> {
         let (repository, tag) = split(reference);

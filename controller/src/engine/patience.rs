@@ -29,13 +29,22 @@ impl Engine {
     }
 
     /// Waits for a call that takes a healthy engine a moment.
-    pub(super) async fn quick<T>(&self, call: impl Future<Output = T>) -> Result<T> {
-        first_of(call, self.watch(self.docker().await?, Some(QUICK_LIMIT))).await
+    pub(super) fn quick<T>(&self, call: impl Future<Output = T>) -> impl Future<Output = Result<T>> {
+        self.watched(call, Some(QUICK_LIMIT))
     }
 
     /// Waits for a call that may take any time, for as long as the engine answers pings.
-    pub(super) async fn slow<T>(&self, call: impl Future<Output = T>) -> Result<T> {
-        first_of(call, self.watch(self.docker().await?, None)).await
+    pub(super) fn slow<T>(&self, call: impl Future<Output = T>) -> impl Future<Output = Result<T>> {
+        self.watched(call, None)
+    }
+
+    /// On the heap, as bollard's futures are large, and every caller's would otherwise hold a copy.
+    fn watched<T>(
+        &self,
+        call: impl Future<Output = T>,
+        limit: Option<Duration>,
+    ) -> impl Future<Output = Result<T>> {
+        Box::pin(async move { first_of(call, self.watch(self.docker().await?, limit)).await })
     }
 
     async fn watch(&self, docker: &Docker, limit: Option<Duration>) -> Error {

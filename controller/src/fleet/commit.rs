@@ -85,11 +85,11 @@ impl Fleet {
     }
 
     /// Lends `work` a container of `image` that is never started, as engines get at an image's files only so.
-    pub(super) async fn with_container<F: Future<Output = Result<()>>>(
+    pub(super) async fn with_container<T, F: Future<Output = Result<T>>>(
         &self,
         image: &str,
         work: impl FnOnce(String) -> F,
-    ) -> Result<()> {
+    ) -> Result<T> {
         let (role, name, _lock) = self.reserve(Role::Builder, "files")?;
         let blueprint = Blueprint {
             name: self.container_name(&name, role.as_str()),

@@ -83,13 +83,19 @@ impl Fleet {
         if self.engine().image(reference).await?.is_none() {
             make.await?;
         }
-        let missing = || {
-            Error::new(
-                ErrorKind::ImageUnavailable,
-                format!("the engine has no {reference} for this platform, even after getting it"),
-            )
-        };
-        Ok(self.engine().image(reference).await?.ok_or_else(missing)?.into())
+        if let Some(image) = self.engine().image(reference).await? {
+            return Ok(image.into());
+        }
+        // The containerd store fetches no layer that it has unpacked already. It then runs the image, and cannot describe it.
+        let described =
+            self.with_container(reference, |id| async move { self.engine().image_of(&id).await }).await;
+        described.map(Image::from).map_err(|error| {
+            let message = format!(
+                "the engine has no {reference} for this platform, even after getting it: {}",
+                error.message
+            );
+            Error::new(ErrorKind::ImageUnavailable, message)
+        })
     }
 
     /// Pulls an image, whether or not the engine has one of that name.
@@ -110,7 +116,7 @@ impl Fleet {
             self.fetch(reference).await
         };
         let advice = "check the name, and `docker login` for a private registry";
-        self.image_or(reference, pull)
+        self.image_or(reference, Box::pin(pull))
             .await
             .map_err(|error| if error.fix.is_none() { error.fix(advice) } else { error })
     }

@@ -256,7 +256,7 @@ impl Fleet {
             self.build(parent, layer, &reference).await?;
             self.engine().tag(&reference, &format!("napbox/{name}:{}", env!("CARGO_PKG_VERSION"))).await
         };
-        let image = self.image_or(&reference, build()).await?;
+        let image = self.image_or(&reference, Box::pin(build())).await?;
         if age == Age::Any || is_recent(&image) {
             return Ok(image);
         }

@@ -12,6 +12,7 @@ pub(super) struct Overflow {
     /// The latest bytes, once the cap is passed.
     tail: Option<VecDeque<u8>>,
     tail_cap: usize,
+    cap: usize,
 }
 
 impl Overflow {
@@ -26,8 +27,10 @@ impl Overflow {
                 return false;
             }
             rest = excess;
-            self.tail_cap = cap.saturating_sub(MARKER_ROOM) / 2;
-            let head_cap = if self.tail_cap == 0 { cap } else { self.tail_cap };
+            let half = cap.saturating_sub(MARKER_ROOM) / 2;
+            let head_cap = if half == 0 { cap } else { half };
+            self.cap = cap;
+            self.tail_cap = cap - head_cap;
             self.tail = Some(head.split_off(whole_characters(&head[..head_cap])).into());
         }
         if let Some(tail) = &mut self.tail {
@@ -40,10 +43,15 @@ impl Overflow {
 
     pub fn append_to(self, head: &mut Vec<u8>) {
         let Some(mut tail) = self.tail.filter(|_| self.tail_cap > 0) else { return };
-        let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
-        tail.drain(..tail.iter().take(3).take_while(is_continuation).count());
-        let omitted = self.total - (head.len() + tail.len()) as u64;
-        head.extend(format!("\n[... {omitted} bytes omitted ...]\n").bytes());
+        let marker =
+            |kept: usize| format!("\n[... {} bytes left out ...]\n", self.total - (head.len() + kept) as u64);
+        let continues_a_character = |byte: &u8| byte & 0xc0 == 0x80;
+        while head.len() + marker(tail.len()).len() + tail.len() > self.cap {
+            tail.pop_front();
+        }
+        tail.drain(..tail.iter().take(3).take_while(|byte| continues_a_character(byte)).count());
+        let marker = marker(tail.len());
+        head.extend(marker.bytes());
         head.append(&mut tail.into());
     }
 }
@@ -80,7 +88,7 @@ mod tests {
                 prop_assert_eq!(kept, text);
             } else if let [head, marker, tail] = kept.split('\n').collect::<Vec<_>>()[..] {
                 prop_assert!(text.starts_with(head) && text.ends_with(tail) && tail.len() + 4 > (cap - MARKER_ROOM) / 2);
-                prop_assert_eq!(marker, format!("[... {} bytes omitted ...]", text.len() - head.len() - tail.len()));
+                prop_assert_eq!(marker, format!("[... {} bytes left out ...]", text.len() - head.len() - tail.len()));
             } else {
                 prop_assert!(cap < MARKER_ROOM + 2 && text.starts_with(&kept) && kept.len() + 4 > cap);
             }

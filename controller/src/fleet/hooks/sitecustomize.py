@@ -1,4 +1,4 @@
-"""Shows the installed packages to the Python of another's image: after the user's own, and to no venv of theirs."""
+"""Shows the installed packages to the Python of another's image: after the user's own, and to no venv."""
 
 import os
 import site

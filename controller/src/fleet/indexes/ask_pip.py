@@ -1,4 +1,4 @@
-"""Prints the settings that `pip install` would use, from whichever of its many files and variables they come."""
+"""Prints the settings that `pip install` would use, from all of its files and variables."""
 
 import importlib.util
 import json

@@ -39,9 +39,7 @@ class AsyncNapbox:
 
         `force` stops what runs, if a new container is needed. `replace` first deletes it, workspace and all.
         """
-        call = calls.create(
-            name, from_checkpoint, force, replace, options
-        )
+        call = calls.create(name, from_checkpoint, force, replace, options)
         created = await self._transport.call(call)
         return AsyncSandbox(self._transport, created.name, created, temporary=name is None)
 
