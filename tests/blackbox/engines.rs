@@ -254,3 +254,16 @@ fn an_image_that_is_here_only_for_another_platform_is_pulled() {
     world.fails("napbox create job --image registry.test/app", 1, &["for this platform"]);
     assert!(seen.lock().unwrap().concat().contains("/images/create?fromImage=registry.test"));
 }
+
+#[test]
+fn napbox_sets_no_new_privileges_itself_as_the_engines_option_breaks_apparmor() {
+    let world = World::with_job("--allow example.test");
+    let containers = world.containers();
+    assert_eq!(containers.len(), 2);
+    for container in containers {
+        assert!(!world.ok(&format!("docker inspect {container}")).contains("no-new-privileges"));
+        let status = format!("/proc/$(docker inspect -f '{{{{.State.Pid}}}}' {container})/status");
+        assert_eq!(world.ok(&format!("grep NoNewPrivs {status}")), "NoNewPrivs:\t1");
+    }
+    assert_eq!(world.ok("napbox exec job grep NoNewPrivs /proc/self/status"), "NoNewPrivs:\t1");
+}

@@ -62,7 +62,7 @@ fn podman_that_ignores_limits_is_found_out() {
 }
 
 #[test]
-fn podman_mounts_a_path_with_a_comma_and_a_fork_has_its_own_hostname() {
+fn podman_mounts_a_path_with_a_comma_and_commits_no_hostname() {
     let mut world = World::new();
     world.set("NAPBOX_NO_LIMITS", 1);
     world.ok("mkdir a,b; echo in >a,b/f; napbox create job --runtime bash --mount a,b:/c,d");
@@ -70,4 +70,6 @@ fn podman_mounts_a_path_with_a_comma_and_a_fork_has_its_own_hostname() {
         world.ok("napbox exec job cat /c,d/f; napbox fork job copy >&2; napbox exec copy 'echo $HOSTNAME'"),
         "in\ncopy"
     );
+    let image = concat!("napbox/python:", env!("CARGO_PKG_VERSION"));
+    assert!(!world.ok(&format!("docker inspect -f '{{{{.Config.Env}}}}' {image}")).contains("HOSTNAME"));
 }

@@ -164,7 +164,8 @@ impl Fleet {
 
     /// Saves the sandbox's image and files into `held`.
     pub(super) async fn capture(&self, name: &str, tag: &str, held: &Held) -> Result<Manifest> {
-        let (folder, _lock) = (self.home().sandbox(name)?, self.home().lock(SANDBOXES, name).await?);
+        let folder = self.home().sandbox(name)?;
+        let _lock = self.home().lock(SANDBOXES, name).await?;
         let (record, reference) = (self.existing_record(name).await?, custom_reference(&held.key));
         let mut cell = self.cell(name, &record);
         if let Some(cell) = &cell {

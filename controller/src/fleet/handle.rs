@@ -240,7 +240,8 @@ impl Sandbox {
 pub(super) async fn start(link: Link, command: &Command, fleet: &Fleet) -> Result<Option<Started>> {
     const SHOWN: usize = 5;
     const MAX_LOG: u64 = 128 << 10;
-    let (folder, notices) = (link.proxy_folder(), fleet.notices.clone());
+    let folder = link.proxy_folder();
+    let notices = fleet.notices.clone();
     let before =
         folder.exists().then(|| folder.join(REFUSED).metadata().map_or(0, |metadata| metadata.len()));
     let Some(mut started) = Process::start(&link, command).await? else { return Ok(None) };

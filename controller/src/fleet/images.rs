@@ -36,7 +36,7 @@ impl From<ImageDetails> for Image {
         let pairs = details.env.iter().filter_map(|variable| variable.split_once('='));
         let mut env: BTreeMap<String, String> =
             pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        // Podman commits that of the container into an image.
+        // Podman commits that of a sandbox into its checkpoint.
         env.remove("HOSTNAME");
         env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
         let list = env.get(MODULES).cloned();

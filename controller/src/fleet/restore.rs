@@ -110,7 +110,8 @@ impl Fleet {
         (spec, manifest): (Spec, &Manifest),
         overwrite: Overwrite,
     ) -> Result<Created> {
-        let (folder, _lock) = (self.home().sandbox(name)?, self.home().lock(SANDBOXES, name).await?);
+        let folder = self.home().sandbox(name)?;
+        let _lock = self.home().lock(SANDBOXES, name).await?;
         match self.record(name).await? {
             Some(_) if !overwrite.replace => return Err(taken(name)),
             Some(record) => {

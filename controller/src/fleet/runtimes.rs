@@ -150,7 +150,8 @@ impl Fleet {
     /// before. Returns whether that took any work.
     pub async fn bake(&self, runtime: Runtime, packages: &[Package]) -> Result<bool> {
         let _lock = self.home().lock("baked", "all").await?;
-        let (mut baked, source) = (self.baked()?, Source::Runtime(runtime));
+        let mut baked = self.baked()?;
+        let source = Source::Runtime(runtime);
         let list = baked.entry(runtime).or_default();
         let before = list.clone();
         for package in packages.iter().map(|package| package.resolve(&source)) {

@@ -20,7 +20,8 @@ pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<Strin
     }
     if let Some(path) = file {
         let text = fs::read_to_string(path).doing("read", path)?;
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (index, line) in lines.enumerate() {
             let added = parse(line).and_then(|entry| entry.map_or(Ok(()), |entry| add(&mut named, &entry)));
             added.map_err(|error| located(error, &format!("{}, line {}", path.display(), index + 1)))?;
         }

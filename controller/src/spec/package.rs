@@ -151,6 +151,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_an_exact_version_is_pinned() {
+        let is_pinned = |text: &str| text.parse::<Package>().unwrap().is_pinned();
+        for text in ["six==1.16.0", "a[x]==2", "zod@3.22.4", "@s/p@1.0.0-rc.1"] {
+            assert!(is_pinned(text), "{text}");
+        }
+        for text in ["six", "six>=1", "six==1.*", "zod@3", "zod@^3.22.4", "zod@latest", "@s/p"] {
+            assert!(!is_pinned(text), "{text}");
+        }
+    }
+
+    #[test]
     fn names_and_versions_pass_and_all_else_is_refused() {
         let good =
             [("pip:a[x,y]>=1,<2", "a"), ("@s/p@^1.2", "@s/p"), ("SYSTEM:g++=4:14.2-1", "g++"), (" a ", "a")];
