@@ -122,6 +122,18 @@ fn uploads_count_while_it_is_stopped() {
 }
 
 #[test]
+fn one_large_file_is_refused_whole() {
+    let mut world = World::new();
+    let _server = world.serve("");
+    world.ok("head -c 300M /dev/zero >big");
+    for napbox in ["napbox", "napbox --host $URL --key KEY"] {
+        world.ok(&format!("{napbox} create job --runtime bash --disk 200m"));
+        world.fails(&format!("{napbox} cp big job:"), 1, &["past its disk limit"]);
+        assert_eq!(world.ok(&format!("{napbox} exec job ls -A")), "");
+    }
+}
+
+#[test]
 fn the_hosts_last_gibibyte_stays_free() {
     let world = World::on_a_disk_of("1700M");
     let free = || world.ok("df -m --output=avail disk | tail -n 1").trim().parse::<u64>().unwrap();

@@ -44,6 +44,15 @@ fn pip_logs_in_through_the_proxy_and_no_build_script_sees_or_abuses_that() {
 }
 
 #[test]
+fn pips_login_may_be_in_netrc() {
+    let (world, _index, host) = with_index("http");
+    world.write("netrc", "machine 127.0.0.1 login ada password hush-4711\n");
+    let run =
+        format!("NETRC=$PWD/netrc PIP_INDEX_URL=http://{host}/simple napbox run --install private {IMPORT}");
+    assert_eq!(world.ok(&run), "1.0.0 True False");
+}
+
+#[test]
 fn npm_logs_in_through_the_proxy_by_a_file_or_a_variable() {
     let (world, _index, host) = with_index("https");
     world.write(

@@ -200,6 +200,10 @@ fn a_comment_is_never_a_key_and_no_error_shows_one() {
         format!("ci #{SECRET}"),
         format!("{SECRET} a b"),
         format!("{SECRET}/x: k"),
+        format!("{SECRET}: bob"),
+        format!("ci:{SECRET}"),
+        format!("production\n{SECRET}"),
+        format!("[team-1]\nci: {SECRET}"),
     ] {
         world.write("keys", format!("# keys\n{line}\n"));
         let ran = world.fails("napbox serve --port 0 --key-file keys", 1, &["keys, line 2"]);

@@ -64,7 +64,7 @@ def check_remains(rig, model):
     strays += [
         it
         for it in rig.home.glob("sandboxes/*/*")
-        if it.name not in {"record.json", "workspace", "home", "control", "origin"}
+        if it.name not in {"record.json", "workspace", "home", "control", "origin", "uploads"}
     ]
     tagged = {tag.resolve() for tag in rig.home.glob("tags/*")}
     strays += [folder for folder in rig.home.glob("checkpoints/*") if folder not in tagged]

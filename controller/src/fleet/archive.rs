@@ -350,7 +350,10 @@ fn place(
     }
     match entry.header().entry_type() {
         EntryType::Directory if below == Path::new("") => {}
-        EntryType::Directory => return root.create_dir_all(below).map(|()| Some((part, below.into(), mode))),
+        EntryType::Directory => {
+            let sticky = entry.header().mode()? & 0o1000;
+            return root.create_dir_all(below).map(|()| Some((part, below.into(), mode | sticky)));
+        }
         EntryType::Symlink => root.symlink_contents(entry.link_name()?.unwrap_or_default(), below)?,
         EntryType::Link => {
             let first = entry.link_name()?.unwrap_or_default();

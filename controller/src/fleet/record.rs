@@ -93,7 +93,7 @@ fn damaged(folder: &Path, problem: &str) -> Stored {
         folder.join(FILE).display()
     ));
     Stored::Damaged(error.fix(format!(
-        "mend that file, or give all its options again to `napbox create {name} --force`, which keeps its files"
+        "mend that file, or give all its options again, any --workspace too, to `napbox create {name} --force`, which keeps its files"
     )))
 }
 

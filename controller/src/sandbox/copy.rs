@@ -59,7 +59,7 @@ pub(crate) enum Purpose {
     Outbound,
 }
 
-/// Is told how many bytes are about to be written, and may refuse them.
+/// Is told how many bytes are about to be written, and may refuse them. During a long file it hears 0 now and then.
 pub(crate) type Progress<'a> = &'a (dyn Fn(u64) -> io::Result<()> + Sync);
 
 /// How to copy. Modes, times, symlinks, holes and hard links are kept; setuid and setgid bits are not.
@@ -190,7 +190,7 @@ impl Walk<'_> {
         })?;
         // Last, as the mode may forbid writing.
         if is_new {
-            target.folder.set_permissions(target.name, Permissions::from_mode(metadata.mode() & 0o777))?;
+            target.folder.set_permissions(target.name, Permissions::from_mode(metadata.mode() & 0o1777))?;
         }
         Ok(())
     }
@@ -253,6 +253,12 @@ impl Copier<'_> {
     /// workload can make a terabyte of them at no cost.
     fn fill(&self, mut source: &File, metadata: &std::fs::Metadata, copy: &mut File) -> io::Result<()> {
         let is_sparse = metadata.blocks() * 512 + BLOCK < metadata.len();
+        // All at once, as no measure sees a draft.
+        self.report(if is_sparse {
+            metadata.blocks() * 512
+        } else {
+            metadata.len().next_multiple_of(BLOCK)
+        })?;
         let mut offset = 0;
         while offset < metadata.len() {
             let mut end = metadata.len();
@@ -264,7 +270,9 @@ impl Copier<'_> {
                 copy.seek(io::SeekFrom::Start(offset))?;
             }
             let stride = (end - offset).min(STRIDE);
-            self.report(stride.next_multiple_of(BLOCK))?;
+            if offset > 0 {
+                self.report(0)?;
+            }
             match io::copy(&mut source.take(stride), copy)? {
                 0 => return Ok(()),
                 copied => offset += copied,

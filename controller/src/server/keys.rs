@@ -12,6 +12,17 @@ struct Entry<'a> {
     key: &'a str,
 }
 
+impl Entry<'_> {
+    fn could_be_a_heading(&self) -> bool {
+        let is_a_word = self.key.len() < PLAINLY_A_KEY && !self.key.contains(|c: char| c.is_ascii_digit());
+        self.name.is_none() && (is_a_word || self.key.starts_with('['))
+    }
+}
+
+fn unclear(problem: &str) -> Error {
+    Error::invalid(problem).fix("write `NAME: KEY`, with the colon and a space, and `#` before a comment")
+}
+
 /// Each key with its name. A key without one is named by its digest, so a name is what lets a key be changed.
 pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<String, String>> {
     let mut named = BTreeMap::new();
@@ -21,8 +32,16 @@ pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<Strin
     if let Some(path) = file {
         let text = fs::read_to_string(path).doing("read", path)?;
         let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-        for (index, line) in lines.enumerate() {
-            let added = parse(line).and_then(|entry| entry.map_or(Ok(()), |entry| add(&mut named, &entry)));
+        let entries: Vec<_> = lines.map(parse).collect();
+        let has_secrets = entries.iter().flatten().flatten().any(|entry| looks_secret(entry.key));
+        for (index, entry) in entries.into_iter().enumerate() {
+            let added = entry.and_then(|entry| match entry {
+                Some(entry) if has_secrets && entry.could_be_a_heading() => {
+                    Err(unclear("it could be a key, or a heading"))
+                }
+                Some(entry) => add(&mut named, &entry),
+                None => Ok(()),
+            });
             added.map_err(|error| located(error, &format!("{}, line {}", path.display(), index + 1)))?;
         }
     }
@@ -54,20 +73,29 @@ fn add(named: &mut BTreeMap<String, String>, entry: &Entry<'_>) -> Result<()> {
 fn parse(line: &str) -> Result<Option<Entry<'_>>> {
     let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
     let has_comment = words.len() < line.split_whitespace().count();
-    let unclear = |problem: &str| Err(Error::invalid(problem).fix("write `NAME: KEY`, with the colon"));
+    let refuse = |problem: &str| Err(unclear(problem));
+    let is_quoted = |word: &str| {
+        word.len() > 1 && ['"', '\''].iter().any(|quote| word.starts_with(*quote) && word.ends_with(*quote))
+    };
+    let joins_two = |word: &str| {
+        word.split_once([':', '=']).is_some_and(|(name, key)| !looks_secret(name) && looks_secret(key))
+    };
     match words[..] {
         [] => Ok(None),
-        [name] if name.ends_with(':') => unclear("it has a name and no key"),
+        [name] if name.ends_with(':') => refuse("it has a name and no key"),
         [word] if has_comment && !looks_secret(word) => {
-            unclear("it could be a key, or a name whose key is commented out")
+            refuse("it could be a key, or a name whose key is commented out")
         }
+        [.., key] if is_quoted(key) => refuse("the quotes could be part of the key"),
+        [word] if joins_two(word) => refuse("it could be a key, or a name joined to one"),
+        [name, key] if looks_secret(name) && !looks_secret(key) => refuse("its first word could be the key"),
         [key] => Ok(Some(Entry { name: None, key })),
         [name, key] if name.ends_with(':') => Ok(Some(Entry { name: name.strip_suffix(':'), key })),
         [name, key] if looks_secret(name) || (key.len() < name.len() && key.len() < PLAINLY_A_KEY) => {
-            unclear("either word could be the key")
+            refuse("either word could be the key")
         }
         [name, key] => Ok(Some(Entry { name: Some(name), key })),
-        _ => unclear("it has more than two words"),
+        _ => refuse("it has more than two words"),
     }
 }
 
@@ -97,7 +125,7 @@ mod tests {
             for line in [format!("{secret}{comment}"), format!("{name} {secret}{comment}"), format!("{name}:\t{secret}{comment}")] {
                 prop_assert_eq!(parse(&line).unwrap().unwrap().key, &secret);
             }
-            for line in [format!("{secret} {name}{comment}"), format!("{name} #{secret}"), format!("{name} {secret} {name}")] {
+            for line in [format!("{secret} {name}{comment}"), format!("{name} #{secret}"), format!("{name} {secret} {name}"), format!("{secret}: {name}"), format!("{name}:{secret}"), format!("{name}={secret}"), format!("{name}: '{secret}'")] {
                 prop_assert!(parse(&line).is_err_and(|error| !error.to_string().contains(&secret)), "{}", line);
             }
         }

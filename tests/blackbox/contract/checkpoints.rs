@@ -33,16 +33,18 @@ fn a_checkpoint_is_consistent_and_the_workload_carries_on() {
 
 #[test]
 fn holes_hard_links_and_shut_files_come_through_a_copy_and_an_archive() {
-    let world = World::with_job("--disk 100m");
+    // gVisor reports a file's holes as in use.
+    let is_gvisor = std::env::var("NAPBOX_ISOLATION").is_ok_and(|level| level == "gvisor");
+    let world = World::with_job(if is_gvisor { "" } else { "--disk 100m" });
     let make = "for folder in . ~ /tmp; do
             truncate -s 1G $folder/holes; echo end >>$folder/holes
             head -c 3M /dev/urandom >$folder/a; for n in 1 2 3; do ln $folder/a $folder/a$n; done
         done
-        mkdir shut; echo secret >shut/file; chmod 0 shut/file shut";
+        mkdir shut; echo secret >shut/file; chmod 0 shut/file shut; mkdir -m 1777 /tmp/sticky";
     let look = "for folder in . ~ /tmp; do
-            [ $(stat -c %b $folder/holes) -lt 9999 ] && tail -c 4 $folder/holes; stat -c %h $folder/a3
+            tail -c 4 $folder/holes; stat -c %h $folder/a3
         done
-        stat -c %a shut; chmod 700 shut; stat -c %a shut/file; chmod 400 shut/file; cat shut/file";
+        stat -c %a shut; chmod 700 shut; stat -c %a shut/file; chmod 400 shut/file; cat shut/file; stat -c %a /tmp/sticky";
     world.ok(&format!(
         "napbox exec job '{make}'; napbox checkpoint create job saved; napbox create copy --from saved"
     ));
@@ -50,8 +52,10 @@ fn holes_hard_links_and_shut_files_come_through_a_copy_and_an_archive() {
     for name in ["job", "copy", "moved"] {
         assert_eq!(
             world.ok(&format!("napbox exec {name} '{look}'")),
-            "end\n4\n".repeat(3) + "0\n0\nsecret",
+            "end\n4\n".repeat(3) + "0\n0\nsecret\n1777",
             "{name}"
         );
+        let on_host = world.ok(&format!("du -sm $NAPBOX_HOME/sandboxes/{name} 2>/dev/null | cut -f 1"));
+        assert!((9..30).contains(&on_host.parse().unwrap()), "{name}: {on_host}");
     }
 }
