@@ -98,7 +98,7 @@ pub async fn watchdog(rig: &Rig) {
     );
     bounded("… latest of 10", late.iter().copied().fold(0.0, f64::max), "ms", 0.0..=50.0);
 
-    let (sandbox, container) = rig.sandbox("job", &bash()).await;
+    let (sandbox, container) = rig.sandbox("idle", &bash()).await;
     let pid = host_pid(&container);
     median(100, async |_| run_true(&sandbox).await).await;
     std::thread::sleep(Duration::from_secs(1));

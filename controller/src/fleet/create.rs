@@ -283,16 +283,24 @@ impl Fleet {
         let restock = record.spec.packages != plan.spec.packages || record.unsettled;
         let installs =
             if restock { Some(self.installs(&plan.spec, &cell.container.image).await?) } else { None };
-        Record { unsettled: true, ..record.clone() }.save(&cell.folder)?;
+        Record::unsettle(&cell.folder)?;
+        let mut changed = cell.clone();
+        changed.spec = plan.spec.clone();
+        changed.container.expires = plan.expires;
         if let Some(limits) =
             new.filter(|_| old != new || (record.unsettled && cell.spec.isolation == Isolation::Container))
         {
-            let updated = self.engine().update(&cell.container.id, limits).await;
+            let next = Record::new(changed.spec.clone(), Some(changed.container.clone()));
+            let folder = cell.folder.clone();
+            let (updated, _drafted) = tokio::join!(
+                self.engine().update(&cell.container.id, limits),
+                blocking(move || next.draft(&folder))
+            );
             if old != new && updated != Ok(true) {
                 return record.save(&cell.folder).and(updated);
             }
         }
-        (cell.spec, cell.container.expires) = (plan.spec.clone(), plan.expires);
+        *cell = changed;
         if let Some(installs) = installs {
             let cell = cell.clone();
             blocking(move || kit::stock(&cell, &installs)).await?;

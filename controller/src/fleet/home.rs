@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::Write,
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -243,14 +242,21 @@ pub(crate) fn free_space(path: &Path) -> Result<Size> {
 
 /// Replaces a file in one step, so that even a power cut leaves the old one or the new. The caller holds the lock that covers it.
 pub(crate) fn save_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    fs::rename(draft_json(path, value)?, path).doing("write", path)
+}
+
+/// The slow part of [`save_json`], which may be done ahead. Returns the draft's path.
+pub(super) fn draft_json(path: &Path, value: &impl Serialize) -> Result<PathBuf> {
     let draft = path.with_extension("new");
     let write = || {
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(value)?)?;
-        file.sync_data()?;
-        fs::rename(&draft, path)
+        let json = serde_json::to_vec_pretty(value)?;
+        if fs::read(&draft).ok().as_ref() != Some(&json) {
+            fs::write(&draft, json)?;
+        }
+        File::open(&draft)?.sync_data()
     };
-    write().inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", path)
+    write().inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", path)?;
+    Ok(draft)
 }
 
 /// Makes a folder with exactly this mode, whatever the umask. A symlink in its place is an error.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Fleet,
     cell::{Cell, Container, Role},
-    home::{SANDBOXES, names_in, save_json},
+    home::{SANDBOXES, draft_json, names_in, save_json},
     random_id,
     stored::{self, StoredSpec, Unreadable},
 };
@@ -18,6 +18,8 @@ use crate::{
 
 const FORMAT: u32 = 1;
 const FILE: &str = "record.json";
+/// An empty file that sets [`Record::unsettled`], at less cost than a record that has to be synced.
+const UNSETTLED: &str = "unsettled";
 /// How many times its size a record comes to take in memory, in all the copies that a call makes.
 const COPIES: usize = 8;
 
@@ -57,7 +59,10 @@ impl Record {
             json => json.doing("read", &path)?,
         };
         match stored::read::<Self>(&json, FORMAT) {
-            Ok(record) => Ok(Stored::Whole(record.into())),
+            Ok(mut record) => {
+                record.unsettled |= folder.join(UNSETTLED).exists();
+                Ok(Stored::Whole(record.into()))
+            }
             Err(Unreadable::Damaged(problem)) => Ok(damaged(folder, &problem)),
             Err(Unreadable::Later(_)) => {
                 Err(Error::invalid(format!("{} was written by a later napbox", path.display()))
@@ -67,7 +72,19 @@ impl Record {
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
-        save_json(&folder.join(FILE), self)
+        save_json(&folder.join(FILE), self)?;
+        let _ = fs::remove_file(folder.join(UNSETTLED));
+        Ok(())
+    }
+
+    /// Makes a later [`Self::save`] of this very record quick.
+    pub fn draft(&self, folder: &Path) -> Result<()> {
+        draft_json(&folder.join(FILE), self).map(drop)
+    }
+
+    /// Holds until the next save.
+    pub fn unsettle(folder: &Path) -> Result<()> {
+        fs::write(folder.join(UNSETTLED), "").doing("write to", folder)
     }
 
     /// When it was last written.
