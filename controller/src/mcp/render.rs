@@ -89,11 +89,7 @@ pub fn ran(Ran { output, fetched }: &Ran, warnings: &[String]) -> Blocks {
             .filter(|(_, text)| !text.is_empty())
             .map(|(name, text)| format!("{name}:\n{}", text.trim_end())),
     );
-    parts.extend(
-        output
-            .truncated
-            .then(|| "Some output was left out; write long output to a file and read that in parts.".into()),
-    );
+
     parts.extend(
         output
             .exit
