@@ -14,8 +14,16 @@ pub async fn limit(rig: &Rig) {
     let tight = rig.sandbox("tight", &bash().disk(Size::mib(100))).await.0;
     let plain = rig.folder.path().join("plain");
     let volume = format!("--volume={}:/workspace", plain.display());
-    let limits =
-        ["--cpus=1", "--memory=512m", "--memory-swap=512m", "--user=0", "--workdir=/workspace", &volume];
+    // A sandbox sets LANG, and loading a locale costs each of the many short programs.
+    let limits = [
+        "--cpus=1",
+        "--memory=512m",
+        "--memory-swap=512m",
+        "--user=0",
+        "--env=LANG=C.UTF-8",
+        "--workdir=/workspace",
+        &volume,
+    ];
     let image = image(Runtime::Bash);
     let container = rig
         .process(&[&["docker", "run", "--detach", "--rm"], &limits[..], &[&image, "sleep", "900"]].concat());

@@ -13,8 +13,6 @@ use std::{
 use napbox_watchdog::protocol::{Reply, Request};
 use serde::{Deserialize, Serialize};
 
-use tokio_util::task::AbortOnDropHandle;
-
 use super::{
     Fleet,
     cell::Cell,
@@ -103,15 +101,6 @@ fn read_manifest(folder: &Path) -> Result<Manifest> {
     })
 }
 
-/// Has the disk work while the files are copied, so that little is left to sync when they are published.
-async fn keep_syncing(folder: PathBuf) -> Result<()> {
-    loop {
-        tokio::time::sleep(std::time::Duration::from_millis(150)).await;
-        let folder = folder.clone();
-        blocking(move || sync_tree(&folder)).await?;
-    }
-}
-
 /// Copies each `(source, part)` into `folder`. Packages never change, so theirs are links.
 pub(super) fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
     let into = open_folder(folder)?;
@@ -135,10 +124,7 @@ impl Fleet {
         self.check_free_disk()?;
         let held = self.new_checkpoint().await?;
         let saved = async {
-            let manifest = {
-                let _syncing = AbortOnDropHandle::new(tokio::spawn(keep_syncing(held.folder.clone())));
-                self.capture(name, tag, &held).await?
-            };
+            let manifest = self.capture(name, tag, &held).await?;
             self.publish(&held, &manifest).await.map(|()| manifest.into())
         };
         self.tidy(saved.await, held).await
