@@ -134,6 +134,30 @@ fn one_large_file_is_refused_whole() {
 }
 
 #[test]
+fn copies_side_by_side_share_the_limit_and_a_killed_one_gives_its_part_back() {
+    let world = World::with_job("--disk 20m");
+    world.ok("napbox stop job; head -c 9M /dev/zero >part");
+    // Once it has said so, its 12 MiB are in a file that no folder shows.
+    let mut stalled =
+        world.spawn("exec 3>&1; (head -c 12M /dev/zero; echo written >&3; cat) | napbox cp - job:a");
+    assert_eq!(stalled.line(), "written");
+    world.fails("napbox cp part job:b", 1, &["past its disk limit"]);
+    stalled.signal(rustix::process::Signal::KILL);
+    eventually("the room is free again", || world.sh("napbox cp part job:b").code == 0);
+}
+
+#[test]
+fn folders_that_are_made_from_outside_count() {
+    let world = World::with_job("--disk 1m");
+    let fleet = world.fleet();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let files = runtime.block_on(async { fleet.sandbox("job").await.unwrap().workspace().unwrap() });
+    let made = (0..1000).take_while(|number| files.mkdir(format!("{number}/a/b/c")).is_ok()).count();
+    assert!((1..=64).contains(&made), "{made}");
+    files.mkdir("0/a").unwrap();
+}
+
+#[test]
 fn the_hosts_last_gibibyte_stays_free() {
     let world = World::on_a_disk_of("1700M");
     let free = || world.ok("df -m --output=avail disk | tail -n 1").trim().parse::<u64>().unwrap();

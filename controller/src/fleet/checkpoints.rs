@@ -106,7 +106,7 @@ pub(super) fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option
     let into = open_folder(folder)?;
     for (source, part) in parts.iter().filter(|(source, _)| source.exists()) {
         let purpose = if *part == PACKAGES_PART { Purpose::Sharing } else { Purpose::Staging };
-        let copier = Copier { owner, purpose, progress: None };
+        let copier = Copier { owner, purpose, ..Copier::default() };
         let (parent, name) = split(source);
         let copied = copier.copy(&open_folder(parent)?, name, &into, part.as_ref()).doing("copy", source)?;
         if copied.has_shut_files {

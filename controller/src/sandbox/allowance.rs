@@ -3,12 +3,11 @@
 //! The count only grows. When it would pass the limit, the files are measured and it starts again from the truth.
 
 use std::{
-    collections::BTreeMap,
-    fs::File,
+    fs::{self, File},
     io,
     os::unix::fs::FileExt,
     path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use napbox_watchdog::{
@@ -18,16 +17,17 @@ use napbox_watchdog::{
 };
 use serde::{Deserialize, Serialize};
 
-const LEDGER: &str = "uploads";
+use super::claim::{self, Claim};
+
+/// The least that a file or folder takes.
+pub(super) const BLOCK: u64 = 4096;
+/// In the sandbox's folder. It holds the ledger and the claims.
+const UPLOADS: &str = "uploads";
+const LEDGER: &str = "ledger";
 /// Room is taken in steps that double up to this, so that a small write seldom touches the ledger.
 const LARGEST_STEP: u64 = 8 << 20;
-
-/// Room that this process has taken and no folder shows yet, by sandbox.
-static IN_FLIGHT: Mutex<BTreeMap<PathBuf, u64>> = Mutex::new(BTreeMap::new());
-
-fn in_flight() -> MutexGuard<'static, BTreeMap<PathBuf, u64>> {
-    IN_FLIGHT.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// A claim may be off by this much, so that a small write never needs one.
+const CLAIM_SLACK: u64 = 256 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Ledger {
@@ -49,9 +49,50 @@ pub(crate) struct Allowance {
 #[derive(Default)]
 struct Grant {
     unspent: u64,
-    /// This writer's part of [`IN_FLIGHT`].
+    /// What has been taken and shows in no folder yet, the unspent included.
     in_flight: u64,
+    claim: Option<Claim>,
     last_step: u64,
+}
+
+impl Grant {
+    fn claimed(&self) -> u64 {
+        self.claim.as_ref().map_or(0, Claim::bytes)
+    }
+}
+
+/// Room for one file. Drop it once the file shows in a folder, or never will.
+pub(crate) struct Room {
+    allowance: Option<Arc<Allowance>>,
+    bytes: u64,
+}
+
+impl Room {
+    /// With no allowance, there is room for anything.
+    pub fn take(allowance: Option<&Arc<Allowance>>, bytes: u64) -> io::Result<Self> {
+        let mut room = Self { allowance: allowance.cloned(), bytes: 0 };
+        room.grow_to(bytes)?;
+        Ok(room)
+    }
+
+    pub fn grow_to(&mut self, bytes: u64) -> io::Result<()> {
+        let bytes = bytes.next_multiple_of(BLOCK);
+        if let Some(allowance) = &self.allowance
+            && bytes > self.bytes
+        {
+            allowance.spend(bytes - self.bytes)?;
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        if let Some(allowance) = &self.allowance {
+            allowance.settle(self.bytes);
+        }
+    }
 }
 
 fn no_room(cause: &str) -> io::Error {
@@ -82,23 +123,22 @@ impl Allowance {
         self.top_up(&mut self.grant(), bytes)
     }
 
-    /// Takes room for bytes that are about to be written.
-    pub fn spend(&self, bytes: u64) -> io::Result<()> {
+    fn spend(&self, bytes: u64) -> io::Result<()> {
         let mut grant = self.grant();
         self.top_up(&mut grant, bytes)?;
         grant.unspent -= bytes;
         Ok(())
     }
 
-    /// Says that spent bytes now show in a folder, or never will.
-    pub fn settle(&self, bytes: u64) {
+    fn settle(&self, bytes: u64) {
         let mut grant = self.grant();
-        let bytes = bytes.min(grant.in_flight);
         grant.in_flight -= bytes;
-        let mut all = in_flight();
-        match all.get_mut(&self.folder) {
-            Some(total) if *total > bytes => *total -= bytes,
-            _ => drop(all.remove(&self.folder)),
+        let in_flight = grant.in_flight;
+        if let Some(claim) = &mut grant.claim
+            && claim.bytes() > in_flight + CLAIM_SLACK
+        {
+            // A claim that stays too high errs on the safe side.
+            let _ = claim.set(in_flight);
         }
     }
 
@@ -111,12 +151,10 @@ impl Allowance {
         if spare_space(&space, self.keep_free).is_some_and(|spare| spare.max(0).unsigned_abs() < needed) {
             return Err(no_room("the free space that the host keeps, which is min_free_disk"));
         }
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.folder.join(LEDGER))?;
+        let uploads = self.folder.join(UPLOADS);
+        fs::create_dir_all(&uploads)?;
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(uploads.join(LEDGER))?;
         file.lock()?;
         let mut stored = [0; 32];
         file.read_at(&mut stored, 0)?;
@@ -124,7 +162,9 @@ impl Allowance {
         let watchdogs = DiskUse::load(&self.folder.join("control")).unwrap_or_default();
         let mut used = ledger.measured.max(watchdogs.used).saturating_add(ledger.added);
         if used.saturating_add(needed) > self.limit {
-            used = self.measure(&watchdogs);
+            // Claims come first, so that a file that takes its name meanwhile is not missed.
+            let others = claim::total(&uploads)?.saturating_sub(grant.claimed());
+            used = self.measure(&watchdogs).saturating_add(others).saturating_add(grant.in_flight);
             ledger = Ledger { measured: used, added: 0 };
         }
         let room = self.limit.saturating_sub(used);
@@ -134,7 +174,13 @@ impl Allowance {
         let step = needed.max((grant.last_step * 2).min(LARGEST_STEP).min(room / 4));
         ledger.added += step;
         file.write_all_at(&frame::encode(&ledger), 0)?;
-        *in_flight().entry(self.folder.clone()).or_default() += step;
+        if grant.in_flight + step > grant.claimed() + CLAIM_SLACK {
+            let claim = match &mut grant.claim {
+                Some(claim) => claim,
+                none => none.insert(Claim::new(&uploads)?),
+            };
+            claim.set(grant.in_flight + step)?;
+        }
         grant.unspent += step;
         grant.in_flight += step;
         grant.last_step = step;
@@ -142,18 +188,12 @@ impl Allowance {
     }
 
     fn measure(&self, watchdogs: &DiskUse) -> u64 {
-        let unseen = watchdogs.unshared.saturating_add(in_flight().get(&self.folder).copied().unwrap_or(0));
         let mut tally = Tally::default();
         let borrowed = self.borrowed.as_ref().map_or(0, |folder| tally.add_tree(folder));
         for folder in &self.counted {
             tally.add_tree(folder);
         }
-        (tally.bytes - watchdogs.baseline.unwrap_or(borrowed).min(borrowed)).saturating_add(unseen)
-    }
-}
-
-impl Drop for Allowance {
-    fn drop(&mut self) {
-        self.settle(u64::MAX);
+        (tally.bytes - watchdogs.baseline.unwrap_or(borrowed).min(borrowed))
+            .saturating_add(watchdogs.unshared)
     }
 }

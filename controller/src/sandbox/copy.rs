@@ -7,7 +7,7 @@ use std::{
     os::unix::fs::{MetadataExt as _, PermissionsExt as _, fchown},
     path::{Path, PathBuf},
     sync::{
-        Mutex, PoisonError,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread::{self, ScopedJoinHandle},
@@ -27,7 +27,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Draft, Opened, destination::stamp_symlink};
+use super::{Allowance, Draft, Opened, Room, allowance::BLOCK, destination::stamp_symlink};
 use crate::error::{Doing, Result};
 
 pub(crate) fn open_folder(path: &Path) -> Result<Dir> {
@@ -59,16 +59,16 @@ pub(crate) enum Purpose {
     Outbound,
 }
 
-/// Is told how many bytes are about to be written, and may refuse them. During a long file it hears 0 now and then.
-pub(crate) type Progress<'a> = &'a (dyn Fn(u64) -> io::Result<()> + Sync);
-
 /// How to copy. Modes, times, symlinks, holes and hard links are kept; setuid and setgid bits are not.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Copier<'a> {
     /// Who is to own the copies, if not the caller.
     pub owner: Option<(u32, u32)>,
     pub purpose: Purpose,
-    pub progress: Option<Progress<'a>>,
+    /// The disk limit that the copies count against.
+    pub allowance: Option<&'a Arc<Allowance>>,
+    /// Is called for each file and folder, and now and then during a long file.
+    pub progress: Option<&'a (dyn Fn() + Sync)>,
 }
 
 /// What a copy met.
@@ -95,8 +95,6 @@ struct At<'a> {
 
 /// How much of a file is copied between reports of progress.
 const STRIDE: u64 = 64 << 20;
-/// The least that a file or folder takes.
-pub(super) const BLOCK: u64 = 4096;
 
 /// The right to copy a folder on a thread of its own. Small files cost mostly system calls, which overlap well.
 struct Helper;
@@ -162,7 +160,8 @@ impl Walk<'_> {
         }
         let is_new = !target.folder.symlink_metadata(target.name).is_ok_and(|existing| existing.is_dir());
         if is_new {
-            self.copier.report(BLOCK)?;
+            self.copier.report_progress();
+            let _room = Room::take(self.copier.allowance, BLOCK)?;
             target.folder.create_dir(target.name)?;
             self.copier.give(target.folder, target.name)?;
         }
@@ -196,6 +195,10 @@ impl Walk<'_> {
     }
 }
 
+fn is_sparse(metadata: &std::fs::Metadata) -> bool {
+    metadata.blocks() * 512 + BLOCK < metadata.len()
+}
+
 /// The next stretch of data at or after `offset`. There is none if only a hole is left.
 fn next_data(file: &File, offset: u64, length: u64) -> io::Result<Option<std::ops::Range<u64>>> {
     match seek(file, SeekFrom::Data(offset)) {
@@ -217,8 +220,10 @@ impl Copier<'_> {
         Ok(Copied { has_shut_files: walk.has_shut_files.into_inner() })
     }
 
-    fn report(&self, bytes: u64) -> io::Result<()> {
-        self.progress.map_or(Ok(()), |progress| progress(bytes))
+    fn report_progress(&self) {
+        if let Some(progress) = self.progress {
+            progress();
+        }
     }
 
     fn copy_file(&self, source: At<'_>, mode: u32, target: At<'_>) -> io::Result<()> {
@@ -229,6 +234,8 @@ impl Copier<'_> {
         if !metadata.is_file() {
             return Ok(());
         }
+        let size = if is_sparse(&metadata) { metadata.blocks() * 512 } else { metadata.len() };
+        let _room = Room::take(self.allowance, size)?;
         let write = |copy: &mut File, owner: Option<(u32, u32)>| {
             owner.map_or(Ok(()), |(uid, gid)| fchown(&*copy, Some(uid), Some(gid)))?;
             copy.set_permissions(std::fs::Permissions::from_mode(mode & 0o777))?;
@@ -252,13 +259,7 @@ impl Copier<'_> {
     /// The kernel does the copying, and so shares blocks where the filesystem can. Holes stay holes: a
     /// workload can make a terabyte of them at no cost.
     fn fill(&self, mut source: &File, metadata: &std::fs::Metadata, copy: &mut File) -> io::Result<()> {
-        let is_sparse = metadata.blocks() * 512 + BLOCK < metadata.len();
-        // All at once, as no measure sees a draft.
-        self.report(if is_sparse {
-            metadata.blocks() * 512
-        } else {
-            metadata.len().next_multiple_of(BLOCK)
-        })?;
+        let is_sparse = is_sparse(metadata);
         let mut offset = 0;
         while offset < metadata.len() {
             let mut end = metadata.len();
@@ -270,9 +271,7 @@ impl Copier<'_> {
                 copy.seek(io::SeekFrom::Start(offset))?;
             }
             let stride = (end - offset).min(STRIDE);
-            if offset > 0 {
-                self.report(0)?;
-            }
+            self.report_progress();
             match io::copy(&mut source.take(stride), copy)? {
                 0 => return Ok(()),
                 copied => offset += copied,

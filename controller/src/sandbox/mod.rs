@@ -2,6 +2,7 @@
 
 mod allowance;
 mod capture;
+mod claim;
 mod command;
 mod connection;
 mod copy;
@@ -20,7 +21,7 @@ mod workspace;
 #[cfg(feature = "cli")]
 pub(crate) use self::capture::whole_characters;
 pub(crate) use self::{
-    allowance::Allowance,
+    allowance::{Allowance, Room},
     connection::Connection,
     copy::{Copier, Purpose, open_folder, remove_tree},
     destination::{check_destination, open_through, stays_inside},

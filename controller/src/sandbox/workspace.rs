@@ -14,9 +14,9 @@ use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions};
 use napbox_watchdog::{bundle::Bundle, protocol::Request, tree};
 
 use super::{
-    Allowance, Copier, Draft, Entry, EntryKind, Link, Purpose, Upload, check_destination,
-    copy::BLOCK,
-    open_folder, open_through,
+    Allowance, Copier, Draft, Entry, EntryKind, Link, Purpose, Room, Upload,
+    allowance::BLOCK,
+    check_destination, open_folder, open_through,
     paths::{below_workspace, copied_name, is_escape, names_a_folder, outside, relative, split},
 };
 use crate::error::{Doing, Error, Result};
@@ -39,7 +39,7 @@ struct Shared {
     /// Who is to own what is written. Only root can, and needs to, give files away.
     owner: Option<(u32, u32)>,
     link: Option<Link>,
-    allowance: Option<Allowance>,
+    allowance: Option<Arc<Allowance>>,
     runtime: Option<tokio::runtime::Handle>,
     touched: Mutex<Option<Instant>>,
 }
@@ -59,6 +59,7 @@ impl Workspace {
         let metadata = root.dir_metadata().doing("open", &path)?;
         let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
         let runtime = tokio::runtime::Handle::try_current().ok();
+        let allowance = allowance.map(Arc::new);
         Ok(Self(Arc::new(Shared { root, path, owner, link, allowance, runtime, touched: Mutex::default() })))
     }
 
@@ -87,7 +88,7 @@ impl Workspace {
     /// Writes a file in place, making missing folders.
     pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
         self.beneath("write", path.as_ref(), |path| {
-            self.account_for((bytes.as_ref().len() as u64).next_multiple_of(BLOCK))?;
+            let _room = self.room(bytes.as_ref().len() as u64)?;
             let mut file = match self.create(path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => self.truncate(path),
                 created => created,
@@ -119,7 +120,7 @@ impl Workspace {
             if let Some(old) = existing {
                 draft.file.set_permissions(PermissionsExt::from_mode(old.mode() & 0o777))?;
             }
-            Ok(Upload::new(self.clone(), draft, name.into()))
+            Ok(Upload::new(self.clone(), draft, name.into(), self.room(0)?))
         })
     }
 
@@ -184,6 +185,7 @@ impl Workspace {
         let relative = relative(path.as_ref())?;
         let (parent, name) = split(&relative);
         self.beneath_as("link", path.as_ref(), parent, |parent| {
+            let _room = self.room(BLOCK)?;
             let copier = Copier { owner: self.0.owner, ..Copier::default() };
             copier.symlink(target.as_ref(), &self.make_folders(parent)?, name)
         })
@@ -228,8 +230,12 @@ impl Workspace {
             let into_folder = names_a_folder(target) || self.0.root.is_dir(path);
             let path = if into_folder { path.join(copied_name(source)) } else { self.follow_links(path)? };
             let (parent, target) = split(&path);
-            let progress = |bytes| self.account_for(bytes);
-            let copier = Copier { owner: self.0.owner, purpose: Purpose::Inbound, progress: Some(&progress) };
+            let copier = Copier {
+                owner: self.0.owner,
+                purpose: Purpose::Inbound,
+                allowance: self.0.allowance.as_ref(),
+                progress: Some(&|| self.touch()),
+            };
             copier.copy(&from, name, &self.make_folders(parent)?, target).map(drop)
         })
     }
@@ -261,25 +267,13 @@ impl Workspace {
         }
         let to = open_folder(parent)?;
         let from = self.0.root.open_dir(split(&real).0).doing("copy", source)?;
-        let progress = |_| {
-            self.touch();
-            Ok(())
-        };
-        let copier = Copier { owner: None, purpose: Purpose::Outbound, progress: Some(&progress) };
+        let copier =
+            Copier { purpose: Purpose::Outbound, progress: Some(&|| self.touch()), ..Copier::default() };
         copier.copy(&from, split(&real).1, &to, name).map(drop).doing("copy", source)
     }
 
-    pub(super) fn allowance(&self) -> Option<&Allowance> {
-        self.0.allowance.as_ref()
-    }
-
-    /// Takes room for bytes that a folder will show in a moment.
-    fn account_for(&self, bytes: u64) -> io::Result<()> {
-        self.touch();
-        self.0
-            .allowance
-            .iter()
-            .try_for_each(|allowance| allowance.spend(bytes).map(|()| allowance.settle(bytes)))
+    fn room(&self, bytes: u64) -> io::Result<Room> {
+        Room::take(self.0.allowance.as_ref(), bytes)
     }
 
     fn beneath<T>(&self, verb: &str, path: &Path, work: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
@@ -377,6 +371,8 @@ impl Workspace {
         let (mut folder, mut so_far) = (self.0.root.try_clone()?, PathBuf::new());
         for name in path.components().filter(|part| *part != Component::CurDir) {
             so_far.push(name);
+            let is_new = folder.symlink_metadata(name).is_err();
+            let _room = self.room(if is_new { BLOCK } else { 0 })?;
             match folder.create_dir(name) {
                 Ok(()) => Copier { owner: self.0.owner, ..Copier::default() }.give(&folder, name.as_ref())?,
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
