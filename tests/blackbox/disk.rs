@@ -87,6 +87,14 @@ fn an_allocation_is_refused_if_it_does_not_fit() {
 }
 
 #[test]
+fn small_allocations_in_a_loop_add_up() {
+    let world = World::with_job("--runtime python --disk 20m");
+    let code = "import os\nfile = os.open(\"big\", os.O_CREAT | os.O_WRONLY)\nfor n in range(9000): os.posix_fallocate(file, n << 18, 1 << 18)";
+    world.fails(&format!("napbox exec job python3 -c '{code}'"), 1, &["No space left"]);
+    assert!((15..=20).contains(&mebibytes(&world, "big")));
+}
+
+#[test]
 fn many_files_buy_a_writer_no_time_and_a_bystander_lives() {
     let world = World::with_job("--disk 200m");
     world.ok("napbox exec job 'seq 300000 | xargs touch'");

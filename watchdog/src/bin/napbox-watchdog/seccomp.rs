@@ -43,10 +43,7 @@ const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
-/// Smaller allocations are no faster than writing.
-const LARGE_ALLOCATION: u32 = 1 << 20;
-
-/// With `gates_allocations`, returns the descriptor on which large ones wait, if the kernel has that.
+/// With `gates_allocations`, returns the descriptor on which they wait, if the kernel has that.
 pub fn install(workload_is_root: bool, gates_allocations: bool) -> io::Result<Option<OwnedFd>> {
     let rules = refusals(workload_is_root);
     let allow = op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
@@ -76,20 +73,15 @@ fn number(call: c_long) -> u32 {
     u32::try_from(call).unwrap_or(u32::MAX)
 }
 
-/// Falls through its end for every call but a large `fallocate` that frees nothing.
-fn allocation_gate() -> [sock_filter; 8] {
+/// Falls through its end for every call but a `fallocate` that frees nothing. Small ones are held too: in a loop they
+/// take tens of gigabytes a second, and no write counter shows them.
+fn allocation_gate() -> [sock_filter; 4] {
     const MODE: u32 = ARGUMENTS + 8;
-    const LENGTH_LOW: u32 = ARGUMENTS + 24;
-    const LENGTH_HIGH: u32 = ARGUMENTS + 28;
     let frees = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE).unsigned_abs();
     [
-        op(libc::BPF_JMP | libc::BPF_JEQ, number(libc::SYS_fallocate), 0, 7),
+        op(libc::BPF_JMP | libc::BPF_JEQ, number(libc::SYS_fallocate), 0, 3),
         load(MODE),
-        op(libc::BPF_JMP | libc::BPF_JSET, frees, 5, 0),
-        load(LENGTH_HIGH),
-        op(libc::BPF_JMP | libc::BPF_JEQ, 0, 0, 2),
-        load(LENGTH_LOW),
-        op(libc::BPF_JMP | libc::BPF_JGE, LARGE_ALLOCATION, 0, 1),
+        op(libc::BPF_JMP | libc::BPF_JSET, frees, 1, 0),
         op(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
     ]
 }

@@ -1,4 +1,4 @@
-//! Large `fallocate` calls, which the kernel holds until PID 1 has answered.
+//! `fallocate` calls, which the kernel holds until PID 1 has answered.
 
 use std::{
     fs,
