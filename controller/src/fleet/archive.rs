@@ -19,10 +19,10 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     Checkpoint, Fleet,
-    checkpoints::{FORMAT, HAS_SHUT_FILES, MANIFEST, Manifest, PARTS, TAGS},
+    checkpoints::{HAS_SHUT_FILES, MANIFEST, Manifest, PARTS, TAGS},
     images::Image,
     packages::custom_reference,
-    stored,
+    stored::{self, Versioned},
 };
 use crate::{
     engine::ImageDetails,
@@ -104,7 +104,7 @@ impl Fleet {
             let id = self.engine().image(&reference).await?.map(|image| image.id).unwrap_or_default();
             let env = theirs.image.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
             let image = Image::from(ImageDetails { id, env, layers: 1 });
-            let manifest = Manifest { format: FORMAT, tag, spec, image, ..theirs };
+            let manifest = Manifest { format: Manifest::FORMAT, tag, spec, image, ..theirs };
             self.publish(&held, &manifest).await.map(|()| manifest.into())
         };
         self.tidy(imported.await, held).await
@@ -270,7 +270,7 @@ fn walk(
 
 /// Reads a manifest, which may be anything.
 fn parse_manifest(json: &[u8]) -> io::Result<Manifest> {
-    stored::read(json, FORMAT).map_err(|problem| io::Error::other(problem.to_string()))
+    stored::read(json).map_err(|problem| io::Error::other(problem.to_string()))
 }
 
 /// Holes take no room in the files that are placed here. The engine would fill those of a root filesystem.

@@ -21,7 +21,7 @@ use super::{
     kit::{TEMPORARY, VAR_TMP},
     packages::custom_reference,
     random_id,
-    stored::{self, StoredSpec, unknown_spec},
+    stored::{self, StoredSpec, Versioned, unknown_spec},
 };
 use crate::{
     error::{Doing, Error, ErrorKind, Result, blocking},
@@ -32,7 +32,7 @@ use crate::{
 pub(super) const CHECKPOINTS: &str = "checkpoints";
 pub(super) const TAGS: &str = "tags";
 pub(super) const MANIFEST: &str = "manifest.json";
-pub(super) const FORMAT: u32 = 1;
+
 /// The folders that a checkpoint holds beside its image.
 pub(super) const PARTS: [&str; 5] = ["workspace", "home", "tmp", "var-tmp", PACKAGES_PART];
 pub(super) const PACKAGES_PART: &str = "packages";
@@ -73,6 +73,14 @@ pub(super) struct Manifest {
     pub architecture: Option<String>,
 }
 
+impl Versioned for Manifest {
+    const FORMAT: u32 = 1;
+
+    fn format(&self) -> u32 {
+        self.format
+    }
+}
+
 impl From<Manifest> for Checkpoint {
     fn from(manifest: Manifest) -> Self {
         let Manifest { tag, sandbox, created_at, spec, .. } = manifest;
@@ -95,7 +103,7 @@ impl Held {
 
 fn read_manifest(folder: &Path) -> Result<Manifest> {
     let path = folder.join(MANIFEST);
-    stored::read(&fs::read(&path).doing("read", &path)?, FORMAT).map_err(|problem| {
+    stored::read(&fs::read(&path).doing("read", &path)?).map_err(|problem| {
         Error::invalid(format!("cannot read {}: {problem}", path.display()))
             .fix("mend that file, or remove the checkpoint")
     })
@@ -216,7 +224,7 @@ impl Fleet {
         let id = self.engine().image(&reference).await?.map(|image| image.id).unwrap_or_default();
         let created_at = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         Ok(Manifest {
-            format: FORMAT,
+            format: Manifest::FORMAT,
             tag: tag.into(),
             sandbox: name.into(),
             created_at,

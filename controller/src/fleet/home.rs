@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File, TryLockError},
+    io,
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -151,38 +152,48 @@ impl Home {
 
     /// The lock on one name of an area, unless another holds it.
     pub fn try_lock(&self, area: &str, name: &str) -> Result<Option<Lock>> {
-        self.try_lock_with(area, name, File::try_lock)
+        self.try_lock_as(area, name, Sharing::Exclusive)
     }
 
     pub async fn lock(&self, area: &str, name: &str) -> Result<Lock> {
-        self.lock_with(area, name, File::try_lock).await
+        self.lock_as(area, name, Sharing::Exclusive).await
     }
 
     /// A lock that any number of readers may hold at once.
     pub async fn lock_shared(&self, area: &str, name: &str) -> Result<Lock> {
-        self.lock_with(area, name, File::try_lock_shared).await
+        self.lock_as(area, name, Sharing::Shared).await
     }
 
-    fn try_lock_with(&self, area: &str, name: &str, take: Take) -> Result<Option<Lock>> {
-        let path = self.prepare(LOCKS, &format!("{area}+{name}"))?;
+    fn try_lock_as(&self, area: &str, name: &str, sharing: Sharing) -> Result<Option<Lock>> {
+        let file_name = format!("{area}+{name}");
+        let path = self.path(LOCKS, &file_name);
         loop {
-            let file = File::create(&path).doing("make", &path)?;
-            match take(&file) {
+            let file = match File::create(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    File::create(self.prepare(LOCKS, &file_name)?)
+                }
+                file => file,
+            };
+            let file = file.doing("make", &path)?;
+            let taken = match sharing {
+                Sharing::Exclusive => file.try_lock(),
+                Sharing::Shared => file.try_lock_shared(),
+            };
+            match taken {
                 Err(TryLockError::WouldBlock) => return Ok(None),
-                result => result.doing("lock", &path)?,
+                taken => taken.doing("lock", &path)?,
             }
-            let lock = Lock { path: path.clone(), file };
-            if lock.is_current() {
-                return Ok(Some(lock));
+            if is_at(&file, &path) {
+                return Ok(Some(Lock { path, file, sharing }));
             }
         }
     }
 
     /// Polls, because a blocked thread could be neither cancelled nor had in any number.
-    async fn lock_with(&self, area: &str, name: &str, take: Take) -> Result<Lock> {
+    async fn lock_as(&self, area: &str, name: &str, sharing: Sharing) -> Result<Lock> {
         let mut pause = Duration::from_millis(1);
         loop {
-            if let Some(lock) = self.try_lock_with(area, name, take)? {
+            if let Some(lock) = self.try_lock_as(area, name, sharing)? {
                 return Ok(lock);
             }
             tokio::time::sleep(pause).await;
@@ -201,28 +212,30 @@ impl Home {
     }
 }
 
-type Take = fn(&File) -> Result<(), TryLockError>;
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sharing {
+    Exclusive,
+    Shared,
+}
 
 /// Held until dropped, or until the process dies.
 pub(crate) struct Lock {
     path: PathBuf,
     file: File,
+    sharing: Sharing,
 }
 
-impl Lock {
-    /// The last holder removes the file, and a lock on one that has been removed means nothing.
-    fn is_current(&self) -> bool {
-        let inode = |metadata: fs::Metadata| metadata.ino();
-        self.path
-            .metadata()
-            .map(inode)
-            .is_ok_and(|current| self.file.metadata().map(inode).is_ok_and(|own| own == current))
-    }
+/// The last holder removes the file, and a lock on one that has been removed means nothing.
+fn is_at(file: &File, path: &Path) -> bool {
+    let Ok(current) = path.metadata() else { return false };
+    file.metadata().is_ok_and(|own| own.ino() == current.ino())
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        if self.file.try_lock().is_ok() && self.is_current() {
+        let is_last = self.sharing == Sharing::Exclusive
+            || (self.file.try_lock().is_ok() && is_at(&self.file, &self.path));
+        if is_last {
             let _ = fs::remove_file(&self.path);
         }
     }

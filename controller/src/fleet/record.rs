@@ -9,14 +9,13 @@ use super::{
     cell::{Cell, Container, Role},
     home::{SANDBOXES, draft_json, names_in, save_json},
     random_id,
-    stored::{self, StoredSpec, Unreadable},
+    stored::{self, StoredSpec, Unreadable, Versioned},
 };
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
     spec::Spec,
 };
 
-const FORMAT: u32 = 1;
 const FILE: &str = "record.json";
 /// An empty file that sets [`Record::unsettled`], at less cost than a record that has to be synced.
 const UNSETTLED: &str = "unsettled";
@@ -35,6 +34,14 @@ pub(crate) struct Record {
     pub unsettled: bool,
 }
 
+impl Versioned for Record {
+    const FORMAT: u32 = 1;
+
+    fn format(&self) -> u32 {
+        self.format
+    }
+}
+
 pub(crate) enum Stored {
     Absent,
     /// A `create` is under way, or was killed. Its folder holds nothing of the user's.
@@ -46,7 +53,7 @@ pub(crate) enum Stored {
 
 impl Record {
     pub fn new(spec: Spec, container: Option<Container>) -> Self {
-        Self { format: FORMAT, spec, container, unsettled: false }
+        Self { format: Self::FORMAT, spec, container, unsettled: false }
     }
 
     /// A record of a later format is an error, so that nothing here touches its sandbox.
@@ -58,7 +65,7 @@ impl Record {
             }
             json => json.doing("read", &path)?,
         };
-        match stored::read::<Self>(&json, FORMAT) {
+        match stored::read::<Self>(&json) {
             Ok(mut record) => {
                 record.unsettled |= folder.join(UNSETTLED).exists();
                 Ok(Stored::Whole(record.into()))

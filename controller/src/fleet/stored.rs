@@ -4,6 +4,7 @@
 //! takes a new format number, and a step in [`read`] that rewrites the JSON of the one before.
 
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     fmt,
     path::PathBuf,
@@ -63,8 +64,15 @@ impl fmt::Display for Unreadable {
     }
 }
 
-/// Reads a file whose newest format is `current`.
-pub(super) fn read<T: DeserializeOwned>(json: &[u8], current: u32) -> Result<T, Unreadable> {
+/// What is stored in a file of its own.
+pub(super) trait Versioned: DeserializeOwned {
+    /// The newest format.
+    const FORMAT: u32;
+
+    fn format(&self) -> u32;
+}
+
+pub(super) fn read<T: Versioned>(json: &[u8]) -> Result<T, Unreadable> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
@@ -72,10 +80,15 @@ pub(super) fn read<T: DeserializeOwned>(json: &[u8], current: u32) -> Result<T, 
     // The file may have been mended in an editor.
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
     let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
-    match serde_json::from_slice::<Header>(json).map_err(damaged)?.format {
-        format if format == current => serde_json::from_slice(json).map_err(damaged),
-        format if format > current => Err(Unreadable::Later(format)),
-        format => Err(Unreadable::Damaged(format!("there is no format {format}"))),
+    let parsed = serde_json::from_slice::<T>(json);
+    let format = match &parsed {
+        Ok(stored) => stored.format(),
+        Err(_) => serde_json::from_slice::<Header>(json).map_err(damaged)?.format,
+    };
+    match format.cmp(&T::FORMAT) {
+        Ordering::Equal => parsed.map_err(damaged),
+        Ordering::Greater => Err(Unreadable::Later(format)),
+        Ordering::Less => Err(Unreadable::Damaged(format!("there is no format {format}"))),
     }
 }
 
