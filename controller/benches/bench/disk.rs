@@ -4,6 +4,8 @@ use napbox::{Command, Runtime, Sandbox, Size};
 
 use crate::rig::{Rig, Target::Within, bash, compare, image, middle, span};
 
+/// One build varies by a tenth, and the target is a twentieth.
+const ROUNDS: usize = 41;
 /// Writes 20,000 files of 4 KB, reads them all, and prints the seconds at its start and end.
 const BUILD: &str = "a=$EPOCHREALTIME
 for d in $(seq 100); do mkdir -p src/$d; head -c 400000 /dev/urandom | split -b 4000 - src/$d/; done
@@ -33,7 +35,7 @@ pub async fn limit(rig: &Rig) {
         span(&built.stdout_text())
     };
     let [mut unlimited, mut in_roomy, mut in_tight] = [const { Vec::new() }; 3];
-    for _ in 0..9 {
+    for _ in 0..ROUNDS {
         unlimited.push(span(&rig.process(&["docker", "exec", &container, "bash", "-c", BUILD])));
         in_roomy.push(build(&roomy).await);
         in_tight.push(build(&tight).await);

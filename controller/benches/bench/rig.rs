@@ -164,7 +164,7 @@ pub fn bounded(what: &str, value: f64, unit: &str, range: std::ops::RangeInclusi
         (true, false) => format!("≥ {}", range.start()),
         _ => format!("≤ {}", range.end()),
     };
-    row([what, &format!("{} {unit}", number(value)), "", "", &target], range.contains(&value));
+    row([what, format!("{} {unit}", number(value)).trim_end(), "", "", &target], range.contains(&value));
 }
 
 pub fn at_most(what: &str, value: f64, unit: &str, most: f64) {
