@@ -69,8 +69,58 @@ fn a_sandbox_that_is_over_can_delete_and_hardly_add() {
     let world = World::with_job("--disk 20m");
     let statuses = world.ok("for n in $(seq 30); do napbox exec job \"head -c 5M /dev/zero >$n\" && echo ok || echo no; done | uniq | xargs");
     assert_eq!(statuses, "ok no");
-    assert!(mebibytes(&world, ".") <= 30);
+    // The limit, 4 MiB and the write that passes those, and then 128 KiB a command.
+    assert!(mebibytes(&world, ".") <= 33);
     world.ok("napbox exec job 'rm *'; napbox exec job 'head -c 15M /dev/zero >new'");
+}
+
+#[test]
+fn one_command_can_clean_up_and_write_again() {
+    let world = World::with_job("--disk 20m");
+    for _ in 0..5 {
+        world.fails("napbox exec job 'seq 200000 >log; head -c 24M /dev/zero >big'", 137, &["disk limit"]);
+        let lines = world.ok(
+            "napbox exec job 'echo 0 >>log && rm big && cat log log | tee copy | tail -n 1; wc -l <copy'",
+        );
+        assert_eq!(lines, "0\n400002");
+    }
+}
+
+#[test]
+fn a_command_that_is_held_to_small_files_is_told_and_does_not_pass_for_a_success() {
+    let world = World::with_job("--disk 20m");
+    let notice = "can write no file of over 128 KiB";
+    eventually("the sandbox is throttled", || {
+        world
+            .sh("napbox exec job 'head -c 5M /dev/zero >>big; head -c 5M /dev/zero >big$$'")
+            .stderr
+            .contains(notice)
+    });
+    world.fails("napbox exec job 'rm big*; seq 200000 | tee log | tail -n 1'", 137, &[notice]);
+    assert_eq!(world.ok("napbox exec job 'seq 200000 | tee log | tail -n 1' 2>&1"), "200000");
+}
+
+#[test]
+fn a_limit_that_is_raised_holds_for_a_command_that_runs() {
+    let world = World::with_job("--disk 5m");
+    let id = world.ok("napbox exec job -d 'until [ -e go ]; do sleep 0.05; done; head -c 8M /dev/zero >big'");
+    world.ok(&format!("napbox update job --disk 1g; napbox exec job touch go; napbox wait job {id}"));
+}
+
+#[test]
+fn a_copy_that_is_refused_midway_gets_no_command_blamed() {
+    for fill in [
+        "seq 1500 | split -l 1 -a 4 - tree/",
+        "cd tree; seq -f %0200g 1500 | xargs mkdir",
+        "cd tree; seq -f %0200g 30000 | xargs touch",
+    ] {
+        let world = World::with_job("--disk 4m");
+        let id = world.ok("napbox exec job -d 'until [ -e ~/go ]; do sleep 0.05; done; sleep 1.5'");
+        world.ok(&format!("mkdir tree; {fill}"));
+        world.fails("napbox cp tree job:", 1, &["past its disk limit"]);
+        world.ok(&format!("napbox exec job 'touch ~/go'; napbox wait job {id}"));
+        assert!(world.info("job")["disk_used"].as_u64().unwrap() <= 4 << 20);
+    }
 }
 
 #[test]

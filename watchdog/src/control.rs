@@ -135,6 +135,9 @@ pub struct DiskUse {
     /// The part of `used` that no folder of the host's shows.
     #[serde(deserialize_with = "frame::added")]
     pub unshared: u64,
+    /// While it has no room: the least that any command has found in use at its start.
+    #[serde(deserialize_with = "frame::added")]
+    pub least_while_over: Option<u64>,
 }
 
 /// Where a sandbox is in its life, as its watchdog last wrote.

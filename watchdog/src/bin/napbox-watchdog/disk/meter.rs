@@ -53,11 +53,21 @@ impl<'a> Meter<'a> {
     pub fn measure(&self, reach: Reach) -> u64 {
         let elsewhere = writable::folders(self.settings, reach);
         let before = DiskUse::load(Path::new(CONTROL)).unwrap_or_default();
-        let after = identity::seeing_all(self.settings.user, || self.add_up(&elsewhere, before.baseline));
+        let mut after = identity::seeing_all(self.settings.user, || self.add_up(&elsewhere, before.baseline));
+        after.least_while_over = before.least_while_over.filter(|_| self.room(after.used) < 0);
         if after != before {
             let _ = after.save(Path::new(CONTROL));
         }
         after.used
+    }
+
+    /// For a command that starts with no room: how much the like of it have added so far.
+    pub fn added_while_over(&self) -> u64 {
+        let mut disk = DiskUse::load(Path::new(CONTROL)).unwrap_or_default();
+        let least = disk.least_while_over.map_or(disk.used, |least| least.min(disk.used));
+        disk.least_while_over = Some(least);
+        let _ = disk.save(Path::new(CONTROL));
+        disk.used - least
     }
 
     fn add_up(&self, elsewhere: &[impl AsRef<Path>], baseline: Option<u64>) -> DiskUse {
@@ -84,7 +94,12 @@ impl<'a> Meter<'a> {
 
         // Folders that lie too deep to be seen could hold any amount.
         let unseen = if tally.incomplete { self.limit.bytes } else { 0 };
-        DiskUse { used: tally.bytes - discount + unseen, baseline, unshared: tally.bytes - shared }
+        DiskUse {
+            used: tally.bytes - discount + unseen,
+            baseline,
+            unshared: tally.bytes - shared,
+            least_while_over: None,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The exact [`meter`] walks every file, so it runs seldom. The [`gauge`] watches free space, which costs next to
 //! nothing, and tells when the limit may be near. [`allocations`] that could pass it in one call wait for a verdict.
-//! Once it is passed, the [`writers`] are killed, and new commands are held to small files by a [`throttle`].
+//! Once it is passed, the [`writers`] are killed. If it grows on, new commands get a [`throttle`].
 
 pub mod allocations;
 pub mod gauge;

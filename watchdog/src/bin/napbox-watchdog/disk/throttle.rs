@@ -1,51 +1,58 @@
-//! Holding the commands of a sandbox that is over its limit to small files, so that they can delete and hardly add.
+//! Holding new commands to small files, in a sandbox that goes on growing past its limit.
+//!
+//! A throttle lasts for the whole command, and so breaks `rm -r out && make`. A sandbox that has only just passed its
+//! limit therefore has none, and PID 1 watches it closely instead.
 
-use napbox_watchdog::control::User;
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, prlimit, setrlimit, waitpid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::SLACK;
-use crate::{identity, processes, sys};
 
 /// More than the slack, so that a command which runs into it is also killed for its growth.
-const LARGEST_FILE: u64 = 2 * SLACK;
-/// From this far over the limit, a command can write nothing at all and cannot undo that.
+pub const LARGEST_FILE: u64 = 2 * SLACK;
+/// How much commands that start over the limit may add between them, before they are killed, with no throttle.
+const TOLERATED: u64 = 4 << 20;
 const FAR_OVER: i64 = -(160 << 20);
 
-/// For a child that is about to execute a program, in a sandbox with this much room.
-pub fn apply(room: i64) -> rustix::io::Result<()> {
-    match room {
-        0.. => Ok(()),
-        FAR_OVER..0 => {
-            setrlimit(Resource::Fsize, Rlimit { current: Some(LARGEST_FILE), ..getrlimit(Resource::Fsize) })
-        }
-        _ => setrlimit(Resource::Fsize, Rlimit { current: Some(0), maximum: Some(0) }),
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Throttle {
+    Off,
+    SmallFiles,
+    /// The command cannot undo this one.
+    NoFiles,
 }
 
-/// Frees the processes that started while the sandbox was over.
-pub fn lift(user: User) {
-    let is_throttled = |pid: &i32| {
-        let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
-        let soft =
-            limits.lines().find_map(|line| line.strip_prefix("Max file size")?.split_whitespace().next());
-        soft.and_then(|soft| soft.parse().ok()) == Some(LARGEST_FILE)
-    };
-    let throttled: Vec<i32> =
-        processes::workload().iter().map(|process| process.pid).filter(is_throttled).collect();
-    if throttled.is_empty() {
-        return;
-    }
-    // Only a process of the same ids may change another's limits, and there is no way back from those.
-    match sys::fork() {
-        Ok(Some(child)) => drop(waitpid(Some(child), WaitOptions::UNTRACED)),
-        Ok(None) => {
-            if identity::become_workload(user).is_ok() {
-                for pid in throttled {
-                    let _ = prlimit(Pid::from_raw(pid), Resource::Fsize, getrlimit(Resource::Fsize));
-                }
-            }
-            sys::exit(0)
+impl Throttle {
+    /// For a sandbox whose `room` is negative.
+    pub fn choose(room: i64, added_while_over: u64) -> Self {
+        if room < FAR_OVER {
+            Self::NoFiles
+        } else if added_while_over > TOLERATED {
+            Self::SmallFiles
+        } else {
+            Self::Off
         }
-        Err(_) => {}
+    }
+
+    /// For a child that is about to execute a program.
+    pub fn apply(self) -> rustix::io::Result<()> {
+        let limit = match self {
+            Self::Off => return Ok(()),
+            Self::SmallFiles => Rlimit { current: Some(LARGEST_FILE), ..getrlimit(Resource::Fsize) },
+            Self::NoFiles => Rlimit { current: Some(0), maximum: Some(0) },
+        };
+        setrlimit(Resource::Fsize, limit)
+    }
+
+    /// The first line of the command's output, as programs explain a refused write badly or not at all.
+    pub fn notice(self) -> Option<String> {
+        let files = match self {
+            Self::Off => return None,
+            Self::SmallFiles => "no file of over 128 KiB",
+            Self::NoFiles => "no file",
+        };
+        Some(format!(
+            "napbox: the sandbox is over its disk limit or its host is short of space, so this command can write {files}; \
+            delete files in a command of their own, or raise --disk"
+        ))
     }
 }

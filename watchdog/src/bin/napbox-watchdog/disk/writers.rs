@@ -10,7 +10,6 @@ use napbox_watchdog::{
 use super::{
     SLACK,
     meter::{Meter, Reach, last_measured},
-    throttle,
 };
 use crate::{
     channel::Channel,
@@ -27,6 +26,17 @@ const DYING: Duration = Duration::from_millis(20);
 pub struct Suspect {
     pub keeper: i32,
     pub channel: Channel,
+}
+
+impl Suspect {
+    fn tree(&self) -> Vec<Process> {
+        processes::split_by_ancestor([self.keeper]).0
+    }
+
+    /// Even a way of writing that no counter shows takes CPU time.
+    fn has_worked(&self) -> bool {
+        self.tree().iter().any(|process| !process.cpu.is_zero())
+    }
 }
 
 /// A process's counters include those of the children that it has reaped.
@@ -72,40 +82,49 @@ pub fn total(keepers: impl Iterator<Item = i32>, user: User) -> Option<u64> {
     Some(written.to_disk + written.anywhere).filter(|total| *total > 0)
 }
 
+/// Whether the children that this process has reaped could have written a file of this size.
+pub fn may_have_written(bytes: u64, user: User) -> bool {
+    let own = rustix::process::getpid().as_raw_pid();
+    // Deleting files counts for the first, and printing for the second.
+    written(&[own], &[], user).is_some_and(|written| written.to_disk >= bytes && written.anywhere >= bytes)
+}
+
 /// Measures, and if the sandbox has grown past its room, kills those who filled it.
 pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
     let Some(meter) = Meter::take(settings) else { return };
     let before = last_measured();
     let used = meter.measure(reach);
-    if meter.has_overfilled(before, used) {
-        log("the disk limit is passed; stopping the commands that wrote");
-        for writer in writers_among(suspects, settings.user) {
-            let _ = writer.channel.send(&Order::Kill(Cause::Disk), None);
-        }
-        processes::kill_all(|| processes::split_by_ancestor(suspects.iter().map(|it| it.keeper)).1);
-        // What they wrote during the measurement would otherwise be laid at the door of those who are left.
-        thread::sleep(DYING);
-        meter.measure(reach);
-    } else if meter.room(used) >= 0 {
-        throttle::lift(settings.user);
+    if !meter.has_overfilled(before, used) {
+        return;
     }
+    let writers = match writers_among(suspects, settings.user) {
+        Some(writers) => writers,
+        // The writer may have ended. One that has not is found out by its next growth.
+        None if meter.room(before) >= 0 => return,
+        None => suspects.iter().filter(|suspect| suspect.has_worked()).collect(),
+    };
+    log("the disk limit is passed; stopping the commands that wrote");
+    for writer in writers {
+        let _ = writer.channel.send(&Order::Kill(Cause::Disk), None);
+    }
+    // Those of no command: the engine's exec has a parent outside, and an orphan has PID 1.
+    processes::kill_all(|| processes::split_by_ancestor([0, 1]).0);
+    // What they wrote during the measurement would otherwise be laid at the door of those who are left.
+    thread::sleep(DYING);
+    meter.measure(reach);
 }
 
-/// Those who wrote at least a tenth as much as the busiest. If the counters tell nothing, that is all of them.
-fn writers_among(suspects: &[Suspect], user: User) -> Vec<&Suspect> {
-    let of_tree = |suspect: &Suspect| {
-        written(&[suspect.keeper], &processes::split_by_ancestor([suspect.keeper]).0, user)
-    };
+/// Those who wrote at least a tenth as much as the busiest, unless the counters point at nobody.
+fn writers_among(suspects: &[Suspect], user: User) -> Option<Vec<&Suspect>> {
+    let of_tree = |suspect: &Suspect| written(&[suspect.keeper], &suspect.tree(), user);
     let counters: Vec<Option<Written>> = suspects.iter().map(of_tree).collect();
     let counts_disk = counters.iter().flatten().any(|written| written.to_disk > SLACK);
     let bytes = |written: &Written| if counts_disk { written.to_disk } else { written.anywhere };
     let most = counters.iter().flatten().map(bytes).max().unwrap_or(0);
-    let is_writer =
-        |written: &Option<Written>| most <= SLACK || written.is_none_or(|it| bytes(&it) >= most / 10);
-    suspects
-        .iter()
-        .zip(&counters)
-        .filter(|(_, written)| is_writer(written))
-        .map(|(suspect, _)| suspect)
-        .collect()
+    if most <= SLACK {
+        return None;
+    }
+    let is_writer = |written: &Option<Written>| written.is_none_or(|it| bytes(&it) >= most / 10);
+    let writers = suspects.iter().zip(&counters).filter(|(_, written)| is_writer(written));
+    Some(writers.map(|(suspect, _)| suspect).collect())
 }

@@ -1,13 +1,17 @@
 //! One command's share in the disk limit. Most commands are over before PID 1 next measures, which would then blame
 //! the next one.
 
-use napbox_watchdog::control::Settings;
+use std::path::Path;
+
+use napbox_watchdog::control::{CONTROL, ControlFile, Settings};
 
 use crate::{
     disk::{
         SLACK,
         gauge::Gauge,
         meter::{Meter, Reach, last_measured},
+        throttle::{LARGEST_FILE, Throttle},
+        writers,
     },
     sys,
 };
@@ -17,22 +21,25 @@ pub struct DiskShare<'a> {
     gauge: Gauge,
     /// Bytes in use when the command began.
     before: u64,
-    /// What could be added then.
-    pub room: i64,
+    pub throttle: Throttle,
 }
 
 impl<'a> DiskShare<'a> {
     pub fn begin(settings: &'a Settings, mut gauge: Gauge) -> Self {
         let mut before = if settings.disk.is_some() { last_measured() } else { 0 };
+        let mut throttle = Throttle::Off;
         // Files may have been deleted since.
         if gauge.room(settings, before) < 0
             && let Some(meter) = Meter::take(settings)
         {
             gauge.sample(settings);
             before = meter.measure(Reach::Everywhere);
+            let room = gauge.room(settings, before);
+            if room < 0 {
+                throttle = Throttle::choose(room, meter.added_while_over());
+            }
         }
-        let room = gauge.room(settings, before);
-        Self { settings, gauge, before, room }
+        Self { settings, gauge, before, throttle }
     }
 
     /// Whether the command, which has ended with `code`, passed the limit or was refused for it.
@@ -40,22 +47,25 @@ impl<'a> DiskShare<'a> {
         if self.settings.disk.is_none() {
             return false;
         }
-        if self.room < 0 && code == 128 + libc::SIGXFSZ {
-            return true;
-        }
+        let is_throttled = self.throttle != Throttle::Off;
+        // A shell goes on past a file that was cut short, and may well exit with 0.
+        let was_refused = is_throttled
+            && (code == 128 + libc::SIGXFSZ || writers::may_have_written(LARGEST_FILE, self.settings.user));
         self.gauge.sample(self.settings);
         let written = sys::bytes_written_by_children();
         let growth = self.gauge.growth.max(written);
         // A program that ignores SIGXFSZ fails having written no more than the slack.
-        let failed_throttled = self.room < 0 && code != 0 && written > 0;
+        let failed_throttled = is_throttled && code != 0 && written > 0;
         let may_be_over =
             growth > SLACK && self.gauge.room(self.settings, self.before.saturating_add(growth)) < 0;
-        let is_suspect = failed_throttled || (may_be_over && (ran_alone || written > SLACK));
+        let is_suspect = was_refused || failed_throttled || (may_be_over && (ran_alone || written > SLACK));
         if !is_suspect {
             return false;
         }
-        let Some(meter) = Meter::take(self.settings) else { return false };
+        // The limit may have been raised since the command began.
+        let latest = Settings::load(Path::new(CONTROL));
+        let Some(meter) = Meter::take(latest.as_ref().unwrap_or(self.settings)) else { return false };
         let used = meter.measure(Reach::Everywhere);
-        meter.has_overfilled(self.before, used) || (failed_throttled && used > self.before)
+        was_refused || meter.has_overfilled(self.before, used) || (failed_throttled && used > self.before)
     }
 }

@@ -27,7 +27,7 @@ use rustix::{
 };
 
 use super::stdio::Stdio;
-use crate::{disk::throttle, identity, sys};
+use crate::{disk::throttle::Throttle, identity, sys};
 
 pub struct Child {
     pub pid: Pid,
@@ -45,7 +45,7 @@ pub fn spawn(
     launch: &Launch,
     settings: &Settings,
     mark: Option<u32>,
-    disk_room: i64,
+    throttle: Throttle,
 ) -> Result<Child, LaunchError> {
     // Unless the workload owns its pipes, it cannot open `/dev/stdout`.
     let (stdio, ends) =
@@ -59,7 +59,8 @@ pub fn spawn(
     drop(stdio);
     let user = User { group: mark, ..settings.user };
     let mut verdict = Some(verdict);
-    let Err(error) = throttle::apply(disk_room)
+    let Err(error) = throttle
+        .apply()
         .map_err(at(Step::Prepare))
         .and_then(|()| execute(launch, (settings, user), ends, report, || drop(verdict.take())));
     let _ = verdict.map(|mut verdict| verdict.write_all(&frame::encode(&error)));

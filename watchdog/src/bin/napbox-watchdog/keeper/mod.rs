@@ -130,7 +130,7 @@ pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32
     let disk = DiskShare::begin(settings, gauge);
     let (oom_before, launch) = (oom.read(), await_launch(&client, &channel));
     let (began, tree) = (now(), Tree::new(settings.marks_commands));
-    let child = launch.as_ref().map(|launch| launch::spawn(launch, settings, tree.mark(), disk.room));
+    let child = launch.as_ref().map(|launch| launch::spawn(launch, settings, tree.mark(), disk.throttle));
     let (launch, child) = match (launch, child) {
         (Some(launch), Some(Ok(child))) => (launch, child),
         (_, failure) => {
@@ -358,6 +358,19 @@ impl Keeper<'_> {
         }
         if self.detached {
             self.readers.iter_mut().filter(|reader| reader.is_owner).for_each(Reader::dismiss);
+        }
+        if let Some(notice) = self.disk.throttle.notice() {
+            self.say(&notice);
+        }
+    }
+
+    /// Adds a line of our own to the command's output.
+    fn say(&mut self, line: &str) {
+        let keep_from = self.owner_offset();
+        if self.stdio.is_terminal() {
+            self.ring.push(Stream::Stdout, format!("{line}\r\n").as_bytes(), keep_from);
+        } else {
+            self.ring.push(Stream::Stderr, format!("{line}\n").as_bytes(), keep_from);
         }
     }
 

@@ -17,6 +17,7 @@ use rustix::process::Pid;
 use super::{Flow, Supervisor};
 use crate::{
     channel::{Channel, reply},
+    deadlines::now,
     disk::{
         meter::Reach,
         writers::{self, Suspect},
@@ -100,6 +101,7 @@ impl Supervisor {
             oldest.alone = oldest.channel.send(&Order::NotAlone, None).is_err();
         }
         let mut client = Some(client);
+        self.disk.command_began = now();
         let gauge = self.disk.gauge.clone();
         let forked = self.fork_with_channel(|channel| {
             let client = client.take().expect("a job is made once");

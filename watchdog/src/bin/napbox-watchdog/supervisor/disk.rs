@@ -28,6 +28,8 @@ const WARY_REST: u32 = 9;
 /// Bytes a second that no writer exceeds. Samples are spaced so that such a one could not use up the room.
 const FASTEST_WRITER: u64 = 4 << 30;
 const SHORTEST_GAP: Duration = Duration::from_millis(10);
+/// The gap just after a command has started in a sandbox that is over. It widens as the command runs on.
+const FIRST_GAP: Duration = Duration::from_micros(200);
 
 /// With this much written past the room, a measurement starts with no rest.
 const URGENT: u64 = 16 << 20;
@@ -41,6 +43,7 @@ pub struct DiskWatch {
     /// Its growth counts from the start of the last measurement that has ended.
     pub gauge: Gauge,
     sampled: Duration,
+    pub command_began: Duration,
     /// All growth since the start.
     total_growth: u64,
     used: u64,
@@ -89,6 +92,18 @@ impl DiskWatch {
         self.gauge.room(settings, self.used.saturating_add(self.gauge.growth))
     }
 
+    /// By the last measurement.
+    fn is_over(&self, settings: &Settings) -> bool {
+        self.gauge.room(settings, self.used) < 0
+    }
+
+    fn shortest_gap(&self, settings: &Settings) -> Duration {
+        if !self.is_over(settings) {
+            return SHORTEST_GAP;
+        }
+        (self.sampled.saturating_sub(self.command_began) / 32).clamp(FIRST_GAP, SHORTEST_GAP)
+    }
+
     /// How much of the growth there was no room for.
     fn excess(&self, settings: &Settings) -> u64 {
         self.room(settings).min(0).unsigned_abs().min(self.gauge.growth)
@@ -114,7 +129,8 @@ impl Supervisor {
 
     pub(super) fn next_disk_check(&self) -> Option<Duration> {
         let room = self.disk.room(&self.settings).max(0).unsigned_abs();
-        let gap = Duration::from_millis(room / (FASTEST_WRITER / 1000)).clamp(SHORTEST_GAP, WHILE_BUSY);
+        let gap = Duration::from_millis(room / (FASTEST_WRITER / 1000))
+            .clamp(self.disk.shortest_gap(&self.settings), WHILE_BUSY);
         let sample = (self.watches_disk() && self.is_busy()).then_some(self.disk.sampled + gap);
         sample.into_iter().chain(self.next_measurement()).min()
     }
@@ -127,6 +143,10 @@ impl Supervisor {
         let excess = disk.excess(&self.settings);
         let rest = if excess >= URGENT || !disk.doubtful.is_empty() {
             Duration::ZERO
+        } else if excess > SLACK && disk.is_over(&self.settings) {
+            // The workload waits for each of these, and a clean-up has to get on between them.
+            let is_new_command = disk.command_began + disk.last_took > disk.last_ended;
+            if is_new_command { Duration::ZERO } else { disk.last_took }
         } else if excess > SLACK {
             disk.last_took * WARY_REST
         } else if self.stopping.is_some() {
@@ -138,13 +158,14 @@ impl Supervisor {
     }
 
     pub(super) fn advance_disk_watch(&mut self) -> Flow {
-        if self.watches_disk() && self.disk.sampled + SHORTEST_GAP <= now() {
+        if self.watches_disk() && self.disk.sampled + self.disk.shortest_gap(&self.settings) <= now() {
             self.sample_disk();
         }
         if self.next_measurement().is_some_and(|next| next <= now()) {
             self.begin_measurement()?;
         }
-        let is_alarming = self.disk.excess(&self.settings) >= ALARMING;
+        let tolerated = if self.disk.is_over(&self.settings) { SLACK } else { ALARMING };
+        let is_alarming = self.disk.excess(&self.settings) > tolerated;
         if let Some(measurement) = self.disk.running.as_mut().filter(|it| is_alarming && it.paused.is_none())
         {
             let moving =
