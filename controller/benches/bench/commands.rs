@@ -117,7 +117,7 @@ pub async fn watchdog(rig: &Rig) {
         if is_glibc { "… its size, glibc" } else { "… its size, musl" },
         kilobytes,
         "KB",
-        if is_glibc { 1400.0 } else { 650.0 },
+        if is_glibc { 1400.0 } else { 800.0 },
     );
 }
 

@@ -28,6 +28,8 @@ const LEDGER: &str = "ledger";
 const LARGEST_STEP: u64 = 8 << 20;
 /// A claim may be off by this much, so that a small write never needs one.
 const CLAIM_SLACK: u64 = 256 << 10;
+/// Uploads stop this short of the limit. Past it, the watchdog would look for a command to blame.
+const MARGIN: u64 = 64 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Ledger {
@@ -76,7 +78,7 @@ impl Room {
     }
 
     pub fn grow_to(&mut self, bytes: u64) -> io::Result<()> {
-        let bytes = bytes.next_multiple_of(BLOCK);
+        let bytes = bytes.next_multiple_of(BLOCK).max(BLOCK);
         if let Some(allowance) = &self.allowance
             && bytes > self.bytes
         {
@@ -110,6 +112,7 @@ impl Allowance {
         limit: u64,
         keep_free: u64,
     ) -> Self {
+        let limit = limit.saturating_sub(MARGIN);
         Self { folder, counted, borrowed, limit, keep_free, grant: Mutex::default() }
     }
 
@@ -172,7 +175,8 @@ impl Allowance {
             return Err(no_room("the sandbox past its disk limit"));
         }
         let step = needed.max((grant.last_step * 2).min(LARGEST_STEP).min(room / 4));
-        ledger.added += step;
+        // Folders grow with their names too, so the count has to run ahead of the bytes.
+        ledger.added += step + step / 8;
         file.write_all_at(&frame::encode(&ledger), 0)?;
         if grant.in_flight + step > grant.claimed() + CLAIM_SLACK {
             let claim = match &mut grant.claim {

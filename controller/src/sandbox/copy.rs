@@ -123,6 +123,7 @@ impl Walk<'_> {
         let metadata = source.folder.symlink_metadata(source.name)?;
         if metadata.is_symlink() {
             let contents = source.folder.read_link_contents(source.name)?;
+            let _room = Room::take(self.copier.allowance, BLOCK)?;
             return self.copier.symlink(&contents, target.folder, target.name);
         }
         if metadata.is_file() && self.copier.purpose == Purpose::Sharing {

@@ -372,7 +372,7 @@ impl Workspace {
         for name in path.components().filter(|part| *part != Component::CurDir) {
             so_far.push(name);
             let is_new = folder.symlink_metadata(name).is_err();
-            let _room = self.room(if is_new { BLOCK } else { 0 })?;
+            let _room = is_new.then(|| self.room(BLOCK)).transpose()?;
             match folder.create_dir(name) {
                 Ok(()) => Copier { owner: self.0.owner, ..Copier::default() }.give(&folder, name.as_ref())?,
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}

@@ -55,7 +55,7 @@ pub struct Options {
     /// The size of /dev/shm (default 64m)
     #[arg(long, value_name = "SIZE")]
     pub shm: Option<Size>,
-    /// A soft limit on workspace, home and temporary folders together (default 10g)
+    /// A limit on all that it writes or is sent, but for :rw mounts (default 10g)
     #[arg(long, value_name = "SIZE")]
     pub disk: Option<Size>,
     /// Stop when nothing has run for this long, or off. An open shell or a background process counts as
