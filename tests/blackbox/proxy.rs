@@ -76,6 +76,19 @@ fn a_tls_hello_for_another_host_goes_nowhere() {
 }
 
 #[test]
+fn a_refusal_reaches_a_client_that_is_still_sending() {
+    let world = World::with_job("--runtime python --allow ok.test");
+    let code = r#"
+import contextlib, os, socket
+for _ in range(200):
+    proxy = socket.create_connection(("127.0.0.1", int(os.environ["http_proxy"].split(":")[2])))
+    with contextlib.suppress(OSError):
+        proxy.sendall(b"POST http://other.test/ HTTP/1.1\r\nContent-Length: 9000000\r\n\r\n" + bytes(9000000))
+    print(proxy.recv(12).decode())"#;
+    assert_eq!(world.ok(&format!("napbox exec job python3 -c '{code}' | uniq")), "HTTP/1.1 403");
+}
+
+#[test]
 fn a_dead_proxy_is_started_again() {
     let (port, _) = web_server("127.0.0.4");
     let world = World::with_job("--runtime node-python --allow 127.0.0.4");

@@ -65,7 +65,7 @@ pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
                 }
                 Ready::Proxy => pairs.push(proxy.and_then(|listener| outwards(listener).ok())),
                 Ready::Side(index, which) => {
-                    pairs[index].take_if(|pair| !pair.pump(which, &mut buffer).unwrap_or(false));
+                    pairs[index].take_if(|pair| !pair.serve(which, &mut buffer));
                 }
             }
         }
@@ -109,6 +109,24 @@ impl Pair {
     }
 
     /// Serves one side. Returns whether either direction is still open.
+    fn serve(&mut self, which: usize, buffer: &mut [u8]) -> bool {
+        if let Ok(is_open) = self.pump(which, buffer) {
+            return is_open;
+        }
+        // A server that refuses a request may hang up before it has read it all, and its answer says why.
+        self.pass_on_last_words(buffer);
+        false
+    }
+
+    fn pass_on_last_words(&mut self, buffer: &mut [u8]) {
+        for which in [0, 1] {
+            if let Ok(read) = rustix::io::read(&self.0[which].socket, &mut *buffer) {
+                let other = &mut self.0[1 - which];
+                let _ = other.outbox.send(&other.socket, &[], &buffer[..read]);
+            }
+        }
+    }
+
     fn pump(&mut self, which: usize, buffer: &mut [u8]) -> io::Result<bool> {
         let [first, second] = &mut self.0;
         let (side, other) = if which == 0 { (first, second) } else { (second, first) };
