@@ -51,9 +51,10 @@ impl<'a> DiskShare<'a> {
         // A shell goes on past a file that was cut short, and may well exit with 0.
         let was_refused = is_throttled
             && (code == 128 + libc::SIGXFSZ || writers::may_have_written(LARGEST_FILE, self.settings.user));
-        self.gauge.sample(self.settings);
+        let earlier = self.gauge.growth;
+        let fall = self.gauge.sample(self.settings);
         let written = sys::bytes_written_by_children();
-        let growth = self.gauge.growth.max(written);
+        let growth = earlier.saturating_add(fall.max(written));
         // A program that ignores SIGXFSZ fails having written no more than the slack.
         let failed_throttled = is_throttled && code != 0 && written > 0;
         let may_be_over =

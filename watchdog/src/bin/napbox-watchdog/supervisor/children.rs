@@ -17,7 +17,6 @@ use rustix::process::Pid;
 use super::{Flow, Supervisor};
 use crate::{
     channel::{Channel, reply},
-    deadlines::now,
     disk::{
         meter::Reach,
         writers::{self, Suspect},
@@ -101,8 +100,7 @@ impl Supervisor {
             oldest.alone = oldest.channel.send(&Order::NotAlone, None).is_err();
         }
         let mut client = Some(client);
-        self.disk.command_began = now();
-        let gauge = self.disk.gauge.clone();
+        let gauge = self.disk.begin_command();
         let forked = self.fork_with_channel(|channel| {
             let client = client.take().expect("a job is made once");
             Job::Keep(Assignment { client, channel, info: info.clone(), alone, gauge })

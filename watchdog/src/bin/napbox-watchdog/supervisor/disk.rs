@@ -15,7 +15,7 @@ use crate::{
         meter::{Reach, last_measured},
         writers,
     },
-    processes,
+    processes, sys,
 };
 
 const WHILE_BUSY: Duration = Duration::from_secs(1);
@@ -41,9 +41,11 @@ const WORTH_A_SEARCH: u64 = 8 << 20;
 #[derive(Default)]
 pub struct DiskWatch {
     /// Its growth counts from the start of the last measurement that has ended.
-    pub gauge: Gauge,
+    gauge: Gauge,
     sampled: Duration,
-    pub command_began: Duration,
+    command_began: Duration,
+    /// What ended commands had written when the last measurement began.
+    written_by_ended: u64,
     /// All growth since the start.
     total_growth: u64,
     used: u64,
@@ -85,6 +87,16 @@ impl DiskWatch {
             listener,
             ..Self::default()
         }
+    }
+
+    /// Returns the gauge that the command's keeper goes on from.
+    pub fn begin_command(&mut self) -> Gauge {
+        self.command_began = now();
+        let mut gauge = self.gauge.clone();
+        // A neighbour that deletes files hides a fall in free space.
+        let written = sys::bytes_written_by_children().saturating_sub(self.written_by_ended);
+        gauge.growth = gauge.growth.max(written);
+        gauge
     }
 
     /// What may still be added, if all growth is the sandbox's own.
@@ -209,6 +221,7 @@ impl Supervisor {
         };
         measurement.pid = self.fork(|| Job::Measure(reach))?.ok();
         self.disk.owed = false;
+        self.disk.written_by_ended = sys::bytes_written_by_children();
         self.lookout.arm();
         if measurement.pid.is_some() {
             self.disk.running = Some(measurement);
