@@ -69,8 +69,8 @@ fn a_sandbox_that_is_over_can_delete_and_hardly_add() {
     let world = World::with_job("--disk 20m");
     let statuses = world.ok("for n in $(seq 30); do napbox exec job \"head -c 5M /dev/zero >$n\" && echo ok || echo no; done | uniq | xargs");
     assert_eq!(statuses, "ok no");
-    // The limit, 4 MiB and the write that passes those, and then 128 KiB a command.
-    assert!(mebibytes(&world, ".") <= 33);
+    // Five whole files, the 4 MiB that are tolerated, the file that passes those, and 128 KiB for each of the rest.
+    assert!(mebibytes(&world, ".") <= 25 + 4 + 5 + 4);
     world.ok("napbox exec job 'rm *'; napbox exec job 'head -c 15M /dev/zero >new'");
 }
 
