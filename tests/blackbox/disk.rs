@@ -216,6 +216,18 @@ fn folders_that_are_made_from_outside_count() {
 }
 
 #[test]
+fn a_late_write_brings_no_removed_sandbox_back() {
+    let world = World::new();
+    world.ok("install -d -o 4321 mine; napbox create job --runtime bash --workspace mine");
+    let fleet = world.fleet();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let files = runtime.block_on(async { fleet.sandbox("job").await.unwrap().workspace().unwrap() });
+    world.ok("napbox rm job");
+    assert!(files.write("late", "x").is_err());
+    assert!(fleet.sandbox_names().is_empty());
+}
+
+#[test]
 fn the_hosts_last_gibibyte_stays_free() {
     let world = World::on_a_disk_of("1700M");
     let free = || world.ok("df -m --output=avail disk | tail -n 1").trim().parse::<u64>().unwrap();

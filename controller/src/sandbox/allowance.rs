@@ -155,7 +155,11 @@ impl Allowance {
             return Err(no_room("the free space that the host keeps, which is min_free_disk"));
         }
         let uploads = self.folder.join(UPLOADS);
-        fs::create_dir_all(&uploads)?;
+        // Not its parents, which would bring back the folder of a sandbox that has been removed.
+        match fs::create_dir(&uploads) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            made => made?,
+        }
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(uploads.join(LEDGER))?;
         file.lock()?;
