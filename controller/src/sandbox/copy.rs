@@ -237,6 +237,7 @@ impl Copier<'_> {
         }
         let size = if is_sparse(&metadata) { metadata.blocks() * 512 } else { metadata.len() };
         let _room = Room::take(self.allowance, size)?;
+        self.report_progress();
         let write = |copy: &mut File, owner: Option<(u32, u32)>| {
             owner.map_or(Ok(()), |(uid, gid)| fchown(&*copy, Some(uid), Some(gid)))?;
             copy.set_permissions(std::fs::Permissions::from_mode(mode & 0o777))?;
@@ -272,7 +273,9 @@ impl Copier<'_> {
                 copy.seek(io::SeekFrom::Start(offset))?;
             }
             let stride = (end - offset).min(STRIDE);
-            self.report_progress();
+            if offset > 0 {
+                self.report_progress();
+            }
             match io::copy(&mut source.take(stride), copy)? {
                 0 => return Ok(()),
                 copied => offset += copied,
