@@ -141,7 +141,7 @@ fn small_allocations_in_a_loop_add_up() {
     let world = World::with_job("--runtime python --disk 20m");
     let code = "import os\nfile = os.open(\"big\", os.O_CREAT | os.O_WRONLY)\nfor n in range(9000): os.posix_fallocate(file, n << 18, 1 << 18)";
     world.fails(&format!("napbox exec job python3 -c '{code}'"), 1, &["No space left"]);
-    assert!((15..=20).contains(&mebibytes(&world, "big")));
+    assert_eq!(mebibytes(&world, "big"), 20);
 }
 
 #[test]

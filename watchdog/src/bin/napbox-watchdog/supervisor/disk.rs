@@ -53,6 +53,8 @@ pub struct DiskWatch {
     written: Option<u64>,
     /// What `fallocate` has taken since the start, which those counters miss.
     allocated: u64,
+    /// The latest allocation, which the kernel may not have carried out yet.
+    last_granted: u64,
     running: Option<Measurement>,
     last_ended: Duration,
     last_took: Duration,
@@ -124,13 +126,16 @@ impl DiskWatch {
     fn grant(&mut self, allocation: Allocation) {
         self.gauge.growth += allocation.bytes;
         self.allocated += allocation.bytes;
+        self.last_granted = allocation.bytes;
         if let Some(listener) = &self.listener {
             allocation.grant(listener);
         }
     }
 
+    /// The slack is for the blocks in which the filesystem keeps track of the allocation.
     fn has_room_for(&self, allocation: &Allocation, settings: &Settings) -> bool {
-        allocation.bytes <= self.room(settings).max(0).unsigned_abs()
+        let room = self.room(settings).max(0).unsigned_abs();
+        allocation.bytes <= room.saturating_sub(SLACK)
     }
 }
 
@@ -192,9 +197,14 @@ impl Supervisor {
         self.disk.sampled = now();
         self.disk.total_growth = self.disk.total_growth.saturating_add(fall);
         // A neighbour's writing must not have this sandbox measured and paused without end.
-        if fall > 0
-            && self.disk.excess(&self.settings) > SLACK
-            && let Some(before) = self.disk.written
+        if fall > 0 && self.disk.excess(&self.settings) > SLACK {
+            self.discount_neighbours();
+        }
+    }
+
+    /// Lowers the estimate to what the sandbox itself can have written.
+    fn discount_neighbours(&mut self) {
+        if let Some(before) = self.disk.written
             && let Some(own) = self.written().and_then(|written| written.checked_sub(before))
         {
             self.disk.gauge.growth = self.disk.gauge.growth.min(own);
@@ -210,12 +220,17 @@ impl Supervisor {
         let is_near = self.disk.excess(&self.settings) > SLACK || !self.disk.doubtful.is_empty();
         let searches = is_near || self.disk.total_growth >= WORTH_A_SEARCH;
         let reach = if searches { Reach::Everywhere } else { Reach::KnownFolders };
+        // The measurement may miss an allocation that is under way, so that stays in the estimate. A caller that is
+        // waiting again has finished its last one.
+        let last_granted = std::mem::take(&mut self.disk.last_granted);
+        let under_way = if self.disk.doubtful.is_empty() { last_granted } else { 0 };
+        let written = || self.written().map(|written| written.saturating_sub(under_way));
         let mut measurement = Measurement {
             pid: None,
             began: now(),
             // What went to a folder that is not known yet stays in the estimate.
-            growth: if searches { self.disk.gauge.growth } else { 0 },
-            written: if searches { self.written() } else { self.disk.written },
+            growth: if searches { self.disk.gauge.growth.saturating_sub(under_way) } else { 0 },
+            written: if searches { written() } else { self.disk.written },
             allocations: std::mem::take(&mut self.disk.doubtful),
             paused: None,
         };
@@ -251,6 +266,10 @@ impl Supervisor {
         disk.written = measurement.written;
         disk.gauge.growth = disk.gauge.growth.saturating_sub(measurement.growth);
         disk.gauge.sample(&self.settings);
+        if !measurement.allocations.is_empty() {
+            self.discount_neighbours();
+        }
+        let disk = &mut self.disk;
         for allocation in measurement.allocations {
             if disk.has_room_for(&allocation, &self.settings) {
                 disk.grant(allocation);
