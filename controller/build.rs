@@ -50,7 +50,7 @@ impl Toolchain {
         let script = format!("-Clink-arg=-T{}", script.display());
         let candidates: [(&str, &[&str]); 4] = [
             // This linker comes with rustup's Rust on every host.
-            (&musl, &["-Clinker=rust-lld"]),
+            (&musl, &["-Clinker=rust-lld", "-Clink-arg=--icf=all", &script]),
             (&musl, &[]),
             (&gnu, &["-Clink-arg=-Wl,--icf=all", &script]),
             (&gnu, &[]),
@@ -82,8 +82,13 @@ impl Toolchain {
 
     fn build(&self, source: &str) {
         let source = Path::new(source);
-        println!("cargo::rerun-if-changed={}", source.join("src").display());
-        println!("cargo::rerun-if-changed={}", source.join("Cargo.toml").display());
+        // In a checkout the libraries that the watchdog shares lie beside it.
+        for package in [source.to_owned(), source.with_file_name("protocol"), source.with_file_name("files")]
+        {
+            for part in ["src", "Cargo.toml"].map(|part| package.join(part)).iter().filter(|it| it.exists()) {
+                println!("cargo::rerun-if-changed={}", part.display());
+            }
+        }
         // The outer build holds the lock on its own target folder.
         let folder = self.out.join("guest");
         let mut cargo = Command::new(variable("CARGO"));

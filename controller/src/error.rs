@@ -1,6 +1,6 @@
 //! The one error type: a kind for programs, a message for people, and the way out where one is known.
 
-use std::{fmt::Display, io};
+use std::{fmt::Display, io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure of napbox's own. A command that ran and failed is a result, not an error.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
-#[error("{message}{}", fix.as_ref().map_or(String::new(), |fix| format!("; {fix}")))]
 pub struct Error {
     /// What kind of failure it is.
     #[serde(rename = "code")]
@@ -20,7 +19,37 @@ pub struct Error {
     /// What to do about it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fix: Option<String>,
+    #[serde(skip)]
+    source: Option<Cause>,
 }
+
+/// Another library's error. Unlike an `Arc`, it shows as itself to whoever downcasts a source.
+#[derive(Debug, Clone)]
+struct Cause(Arc<dyn std::error::Error + Send + Sync>);
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.source.as_ref()?.0)
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.fix {
+            Some(fix) => write!(f, "{}; {fix}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+/// Errors that say the same are equal, whatever their sources.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.message == other.message && self.fix == other.fix
+    }
+}
+
+impl Eq for Error {}
 
 /// The kinds of [`Error`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,8 +83,12 @@ pub enum ErrorKind {
     Lost,
     /// The sandbox's watchdog does not answer, or makes no sense.
     Unresponsive,
-    /// A path leads out of the workspace.
+    /// A path leads out of a [`crate::Workspace`].
     OutsideWorkspace,
+    /// The sandbox's user may not do that to the file.
+    PermissionDenied,
+    /// A call that takes a file has been given a folder.
+    IsAFolder,
     /// An input or output is past its size limit.
     TooLarge,
     /// `max_sandboxes` or `min_free_disk` forbids another sandbox.
@@ -77,7 +110,7 @@ pub enum ErrorKind {
 impl Error {
     /// An error with no known way out.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None }
+        Self { kind, message: message.into(), fix: None, source: None }
     }
 
     /// An error of the kind [`ErrorKind::InvalidInput`].
@@ -97,7 +130,25 @@ impl Error {
             | io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {doing}: {error}"))
+        // An I/O error cannot be cloned.
+        let source = match error.raw_os_error() {
+            Some(number) => io::Error::from_raw_os_error(number),
+            None => io::Error::new(error.kind(), error.to_string()),
+        };
+        Self::new(kind, format!("cannot {doing}: {error}")).caused_by(source)
+    }
+
+    pub(crate) fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Cause(Arc::new(source))), ..self }
+    }
+
+    /// The kind of the I/O error that it comes from.
+    pub(crate) fn io_kind(&self) -> Option<io::ErrorKind> {
+        Some(self.source.as_ref()?.0.downcast_ref::<io::Error>()?.kind())
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// Adds the way out.
@@ -115,21 +166,4 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     fn doing(self, verb: &str, path: &std::path::Path) -> Result<T> {
         self.map_err(|error| Error::io(format_args!("{verb} {}", path.display()), &error.into()))
     }
-}
-
-/// Runs file work that may take long off the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
-}
-
-/// The same for work that waits on a client, and so could otherwise use up the threads that all others share.
-pub(crate) async fn on_own_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    let thread = std::thread::Builder::new().spawn(move || drop(sender.send(work())));
-    thread.map_err(|error| Error::io("start a thread", &error))?;
-    receiver.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
 }

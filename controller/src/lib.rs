@@ -14,7 +14,7 @@
 //! // A named sandbox: reused if one exists that has at least this much.
 //! let options = Options::new().memory(Size::gib(1)).idle(Duration::from_secs(60));
 //! let sandbox = fleet.create("job", &options).await?.sandbox;
-//! sandbox.workspace()?.write("name.txt", "world")?;
+//! sandbox.files().write("name.txt", "world").await?;
 //! let output = sandbox.exec(Command::shell("echo hello $(cat name.txt)")).await?;
 //! assert_eq!(output.stdout, b"hello world\n");
 //!
@@ -25,42 +25,43 @@
 //! ```
 #![forbid(unsafe_code)]
 
-#[cfg(feature = "cli")]
-mod api;
 mod budget;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod code;
+
 mod engine;
 mod error;
+mod files;
 mod fleet;
 pub mod host;
+mod link;
 #[cfg(feature = "cli")]
 mod mcp;
 mod notice;
-mod sandbox;
+mod run;
 #[cfg(feature = "cli")]
 mod server;
+#[cfg(feature = "cli")]
+mod service;
 mod settings;
 mod spec;
+mod streams;
 
+pub use napbox_protocol::messages::{StopReason, TerminalSize};
 pub use napbox_proxy::rules::HostRule;
-pub use napbox_watchdog::protocol::{StopReason, TerminalSize};
 pub use tokio_util::sync::CancellationToken;
 
 pub use crate::{
-    code::{Code, Fetched, Place, Ran, Run, Running, Stage},
     error::{Error, ErrorKind, Result},
+    files::{Entry, EntryKind, Files, Upload, Workspace},
     fleet::{
         Action, Capability, Checkpoint, CommandState, CommandSummary, Created, Fleet, FleetEvent, Info,
         Outcome, Sandbox, State, Sweep, Swept,
     },
+    link::{Canceller, Command, CommandId, Cutoff, Event, Exit, Input, Output, Process},
     notice::Notice,
-    sandbox::{
-        Canceller, Command, CommandId, Cutoff, Entry, EntryKind, Event, Exit, Input, Output, Process, Upload,
-        Workspace,
-    },
+    run::{Code, Fetched, Place, Ran, Run, Running, Stage},
     settings::{Setting, Settings, Transport},
     spec::{
         Cpus, Isolation, Language, List, Manager, Mount, Network, Options, Package, Pair, Runtime, Size,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 /// A remark for the user. See [`crate::Fleet::with_notices`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Notice<'a> {
     /// Something that the user may not expect.
     Warning(&'a str),
@@ -23,7 +24,7 @@ pub enum Notice<'a> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Notices(pub Arc<dyn Fn(Notice<'_>) + Send + Sync>);
+pub(crate) struct Notices(Arc<dyn Fn(Notice<'_>) + Send + Sync>);
 
 impl Default for Notices {
     fn default() -> Self {
@@ -37,6 +38,17 @@ impl Default for Notices {
 }
 
 impl Notices {
+    pub fn new(listener: impl Fn(Notice<'_>) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(listener))
+    }
+
+    /// For a clean-up whose failure must not hide the result of the work itself.
+    pub fn note_leftover(&self, cleanup: crate::error::Result<()>) {
+        if let Err(error) = cleanup {
+            self.warn(format!("left for the next sweep: {error}"));
+        }
+    }
+
     pub fn warn(&self, text: impl AsRef<str>) {
         self.0(Notice::Warning(text.as_ref()));
     }

@@ -1,12 +1,18 @@
 //! A controller's settings: from flags, then `NAPBOX_*` variables, then one TOML file.
 
-use std::{collections::BTreeMap, env, fs, io, net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    env, fs, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::Serialize;
 
 use crate::{
     error::{Doing, Error, Result},
-    spec::{Cpus, Isolation, Network, Size, Timeout, keywords},
+    spec::{Cpus, Isolation, Network, Size, Spec, Timeout, keywords},
 };
 
 keywords! {
@@ -151,6 +157,20 @@ impl Settings {
             }
         }
         Ok(settings)
+    }
+
+    /// The spec of a sandbox that names no option.
+    pub(crate) fn default_spec(&self) -> Spec {
+        Spec {
+            isolation: self.isolation,
+            emulated: self.emulate_microvm,
+            ..Spec::new(self.idle, self.lifetime)
+        }
+    }
+
+    /// Whether a path that is free of symlinks is one that a server's client may have mounted.
+    pub(crate) fn policy_allows(&self, real: &Path) -> bool {
+        self.policy_paths.iter().any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root)))
     }
 
     /// The settings file: `NAPBOX_CONFIG`, or `napbox/config.toml` in the user's configuration folder.

@@ -3,7 +3,7 @@
 
 use std::{cell::RefCell, io::Write, net::Shutdown, os::unix::net::UnixStream};
 
-use napbox_watchdog::mux::{self, End};
+use napbox_protocol::mux::{self, End};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut peer, trunk) = UnixStream::pair().unwrap();

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::{
+use napbox_protocol::{
     frame::{self, MAX_PAYLOAD, Tag},
-    protocol::{CommandInfo, Reply, Status},
+    messages::{CommandInfo, LiveCommand, Reply, Status},
 };
 
 use crate::world::World;
@@ -19,11 +19,11 @@ const CAPPED: &str = "timeout 50 prlimit --data=500000000 napbox";
 #[test]
 fn input_past_a_limit_is_refused_whatever_its_size() {
     let world = World::with_job("");
-    world.ok("truncate -s 100G huge; mkdir -p deep$(printf '/d%.0s' $(seq 300))");
+    world.ok("truncate -s 2T huge; mkdir -p deep$(printf '/d%.0s' $(seq 300))");
     let cases = [
         ("run - </dev/zero", 125, "over 32MiB"),
-        ("run --in huge -e 1", 125, "100MiB"),
-        ("run --in /dev/zero -e 1", 125, "100MiB"),
+        ("run --in huge -e 1", 125, "over 1 TiB"),
+        ("run --in /dev/zero -e 1", 125, "--memory"),
         ("run --in deep -e 1", 125, "256 deep"),
         ("run $(printf -- '--out %s ' $(seq 1001)) -e 1", 125, "over 1000 outputs"),
         ("cp deep job:", 1, "256 deep"),
@@ -51,7 +51,7 @@ fn a_broken_watchdog_gets_an_error_and_no_crash() {
             .concat();
     let info = CommandInfo { id: 1, label: "x".into(), started: Duration::MAX };
     let status = Status {
-        commands: vec![(info, false)],
+        commands: vec![LiveCommand { info, first_exited: false }],
         idle_left: ages,
         hard_left: ages,
         memory_used: Some(u64::MAX),

@@ -79,7 +79,7 @@ fn a_damaged_or_hostile_archive_is_refused_whole() {
 ("cp a.tar b.tar; sed -i s/trixie/trixee/ b.tar; if cmp -s a.tar b.tar; then exit 1; fi".into(), "digest does not match"),
         (with("tar rPf b.tar --transform 's|x|files/workspace/../../../../../work/outside/x|' x"), "lies outside"),
         (with("ln -s $PWD/outside l; tar rf b.tar --transform 's|^l$|files/home/l|;s|^x$|files/home/l/x|' l x"), "not a whole"),
-        (with("tar rf b.tar --transform 's|.*|files/home/null|' /dev/null 2>/dev/null"), "no file, folder or symlink"),
+        (with("tar rf b.tar --transform 's|.*|files/home/null|' /dev/null 2>/dev/null"), "no file, folder or link"),
         (with("truncate -s 30G big; tar rSf b.tar --transform 's|big|files/home/big|' big"), "raise max_import"),
         (with("mkdir z; echo x | gzip >z/rootfs.tar; tar rf b.tar -C z rootfs.tar"), "compressed"),
         ("sed -i 's/\"format\": 1/\"format\": 2/' manifest.json; tar cf b.tar manifest.json rootfs.tar end".into(), "format 2"),

@@ -57,7 +57,8 @@ async fn a_write_changes_no_owner_in_a_borrowed_folder() {
     files.write("a", "1").unwrap();
     files.upload("b").unwrap().finish().unwrap();
     files.write("d", "1").unwrap();
-    assert_eq!(world.ok("napbox cp new job:c; stat -c %u mine/* | xargs"), "0 0 0 4321");
+    world.fails("napbox cp new job:c", 1, &["denied"]);
+    assert_eq!(world.ok("chmod 666 mine/c; napbox cp new job:c; stat -c %u mine/* | xargs"), "0 0 0 4321");
 }
 
 #[test]

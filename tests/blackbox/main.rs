@@ -23,6 +23,7 @@ mod operations;
 mod output;
 mod overload;
 mod packages;
+mod protocol;
 mod proxy;
 mod races;
 mod rebuilds;

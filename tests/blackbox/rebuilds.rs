@@ -98,7 +98,7 @@ fn a_change_of_user_keeps_the_files_usable() {
 fn a_sandbox_with_another_versions_watchdog_is_rebuilt_once_it_is_not_busy() {
     let world = World::with_job("");
     let id = world.ok("napbox exec job -d 'touch file; sleep 900'");
-    world.ok(r#"sed -i 's/"protocol": 1/"protocol": 0/' $NAPBOX_HOME/sandboxes/job/record.json"#);
+    world.ok(r#"sed -i 's/"protocol": 2/"protocol": 1/' $NAPBOX_HOME/sandboxes/job/record.json"#);
     world.fails("napbox create job --runtime bash", 1, &["another version", "busy"]);
     world.ok(&format!("napbox kill job {id}; napbox wait job {id} || true"));
     assert_eq!(

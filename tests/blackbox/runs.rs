@@ -113,17 +113,11 @@ fn a_sandbox_that_cannot_be_shown_clean_is_destroyed() {
 }
 
 #[test]
-fn inputs_and_outputs_are_capped() {
+fn what_does_not_fit_a_run_is_refused() {
     let world = World::new();
-    world.fails("truncate -s 101M big; napbox run --in big -e 1", 125, &["too large", "100MiB"]);
+    world.fails("head -c 140M /dev/zero >big; napbox run --in big -e 1", 125, &["big", "--memory"]);
     world.fails("head -c 33M /dev/zero | napbox run - ; true", 125, &["32MiB"]);
-    world.fails("napbox run --out ../x -e 1", 125, &["outside"]);
-    let ran = world
-        .sh("napbox run --runtime bash --out huge --out small 'truncate -s 1G huge; touch small' || echo $?; ls small");
-    assert!(
-        ran.stdout == "125\nsmall" && ran.stderr.contains("no output huge: outputs may total"),
-        "{ran:?}"
-    );
+    assert_eq!(world.ok("napbox run --memory 1g --in big 'stat -c %s big'"), "146800640");
 }
 
 #[test]

@@ -40,7 +40,11 @@ fn sandboxes_in_every_state_open_whole() {
 
     assert_eq!(world.ok("napbox sweep"), "nothing to do");
     assert_eq!(specs(&world.json("napbox ls --json")), specs(&before));
+    world.fails("napbox exec busy true", 125, &["another version", "busy"]);
+    assert_eq!(world.ok(&format!("touch go; napbox cp go busy:; napbox attach busy {busy}")), "done");
     for name in names {
+        let rebuilt = world.sh(&format!("napbox exec {name} true"));
+        assert!(rebuilt.code == 0 && rebuilt.stderr.contains("new container"), "{rebuilt:?}");
         let logs =
             world.sh(&format!("napbox logs {name} $(cat {name}.id); napbox wait {name} $(cat {name}.id)"));
         assert_eq!((logs.code, &*logs.stdout, &*logs.stderr), (3, "out", "err"), "{name}");
@@ -57,8 +61,7 @@ fn sandboxes_in_every_state_open_whole() {
         );
         assert_eq!(world.ok(&format!("napbox exec {name} cat /tmp/t")), "temporary");
     }
-    world.fails("napbox update busy --read-only", 1, &["busy"]);
-    assert_eq!(world.ok(&format!("napbox exec busy touch go; napbox attach busy {busy}")), "done");
+
     world.ok("napbox checkpoint create running saved; napbox update running --shm 128m; napbox rm --all --yes; test -e mine/link");
     assert_eq!(world.containers(), [""; 0]);
 }
@@ -119,9 +122,7 @@ fn a_tenants_sandboxes_and_sessions_are_still_its_own() {
 #[test]
 fn a_watchdog_of_the_release_still_stops_itself_and_its_spares_are_cleared() {
     let world = released();
-    world.ok(
-        "$OLD create job --runtime bash; $OLD run --runtime bash --idle 2s true; napbox update job --idle 2s",
-    );
+    world.ok("$OLD create job --runtime bash --idle 2s; $OLD run --runtime bash --idle 2s true");
     assert_eq!(world.stop_reason("job"), "idle");
     eventually("the spare has gone", || world.containers().len() == 1);
     world.ok("napbox rm job; napbox sweep");

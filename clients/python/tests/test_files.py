@@ -1,10 +1,11 @@
 import filecmp
 import os
+import subprocess
 
 import pytest
 from support import python
 
-from napbox import NotFound, OutsideWorkspace
+from napbox import IsAFolder, NapboxWarning, NotFound, PermissionDenied
 
 
 def test_files_round_trip(box):
@@ -23,8 +24,51 @@ def test_files_round_trip(box):
     assert "tree" not in [it.name for it in box.files.list()]
 
 
+def test_any_path_is_reached_with_the_users_permissions(box):
+    box.files.write("/tmp/a/b.txt", "temporary")
+    box.files.rename("/tmp/a/b.txt", "~/kept.txt")
+    assert box.exec("cat ~/kept.txt").stdout == "temporary"
+    assert not box.files.exists("/tmp/a/b.txt")
+    assert box.files.exists("/tmp/a/../a")
+    assert "Debian" in box.files.read_text("/etc/os-release")
+    with pytest.raises(PermissionDenied):
+        box.files.read("/etc/shadow")
+    with pytest.raises(IsAFolder):
+        box.files.read("/etc")
+
+
+def test_a_folder_goes_in_and_comes_out_whole(box, tmp_path):
+    source = tmp_path / "-odd: name"
+    (source / "src/deep").mkdir(parents=True)
+    (source / "src/deep/a.py").write_text("a")
+    (source / "run").write_text("#!/bin/sh")
+    (source / "run").chmod(0o750)
+    os.utime(source / "run", (1e9, 1e9))
+    (source / "link").symlink_to("run")
+    box.files.upload(source, "/tmp/project")
+    assert [it.path for it in box.files.list("/tmp/project", glob="**/*.py")] == ["src/deep/a.py"]
+    assert len(box.files.list("/tmp/project", recursive=True)) == 5
+    for _ in range(2):
+        box.files.download("/tmp/project", tmp_path / "copy")
+    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == ["link", "run", "src"]
+    copied = (tmp_path / "copy/run").stat()
+    assert (copied.st_mode & 0o777, copied.st_mtime) == (0o750, 1e9)
+    assert os.readlink(tmp_path / "copy/link") == "run"
+    with pytest.raises(PermissionDenied):
+        box.files.upload(source, "/etc/project")
+
+
+def test_a_file_call_that_rebuilds_warns(client):
+    with client.create(runtime="bash") as box:
+        subprocess.run(["docker", "rm", "--force", box.inspect().container_id], check=True)
+        with pytest.warns(NapboxWarning, match="new container"):
+            assert box.files.exists("/etc")
+    with pytest.raises(NotFound):
+        box.files.exists("/etc")
+
+
 def test_a_refused_upload_gives_the_reason(box):
-    with pytest.raises(OutsideWorkspace):
+    with pytest.raises(PermissionDenied):
         box.files.write("../outside", bytes(16 << 20))
 
 

@@ -1,28 +1,7 @@
+import type { ErrorKind } from "./schema.js";
+
 /** `connection_failed` is the client's own: the server could not be reached or broke off, and a command may have run. */
-export type ErrorCode =
-  | "invalid_input"
-  | "not_found"
-  | "busy"
-  | "engine_unavailable"
-  | "engine"
-  | "image_unavailable"
-  | "install_failed"
-  | "limits_unavailable"
-  | "command_not_found"
-  | "command_not_runnable"
-  | "not_started"
-  | "lost"
-  | "unresponsive"
-  | "outside_workspace"
-  | "too_large"
-  | "host_full"
-  | "isolation_required"
-  | "isolation_unavailable"
-  | "unauthorized"
-  | "forbidden"
-  | "too_many_requests"
-  | "io"
-  | "connection_failed";
+export type ErrorCode = ErrorKind | "connection_failed";
 
 /** A failure of napbox's own. A command that ran and failed is a result, not an error. */
 export class NapboxError extends Error {
@@ -37,6 +16,11 @@ export class NapboxError extends Error {
   ) {
     super(fix ? `${message}; ${fix}` : message, options);
   }
+}
+
+/** For something that the user may not expect, from a call whose result has no place for it. */
+export function warn(message: string): void {
+  process.emitWarning(message, "NapboxWarning");
 }
 
 export interface ErrorBody {

@@ -1,3 +1,7 @@
+import { realpath, stat } from "node:fs/promises";
+import { resolve } from "node:path";
+
+import { NapboxError } from "./errors.js";
 import { readLocal, saveLocal } from "./local-files.js";
 import type { Abortable } from "./options.js";
 import type { Entry } from "./results.js";
@@ -8,7 +12,14 @@ export interface WriteOptions extends Abortable {
   mode?: number;
 }
 
-/** A sandbox's workspace. Paths are relative to it, and these work on a stopped sandbox too. */
+export interface ListOptions extends Abortable {
+  /** List what the folders hold too. */
+  recursive?: boolean;
+  /** List what matches, such as `*.py`; `**` stands for any folders. */
+  glob?: string;
+}
+
+/** A sandbox's files. A path is absolute, or below `~`, or relative to the workspace. */
 export class Files {
   constructor(
     private readonly transport: Transport,
@@ -32,14 +43,21 @@ export class Files {
     return this.transport.call({ ...this.#at("PUT", "files", path, options), content });
   }
 
-  /** Copies a local file in, in flat memory. */
-  upload(source: string, path: string, options?: WriteOptions): Promise<void> {
-    return this.write(path, readLocal(source), options);
+  /** Copies a local file or folder in, as `path`, in flat memory. */
+  async upload(source: string, path: string, options: WriteOptions = {}): Promise<void> {
+    if (!(await stat(source)).isDirectory()) return this.write(path, readLocal(source), options);
+    if (options.mode !== undefined) {
+      throw new NapboxError("invalid_input", "a folder's files keep their own modes", "leave out mode");
+    }
+    const contents = `${await realpath(source)}/.`;
+    await this.transport.copy({ source: contents, destination: `${this.sandbox}:${path}`, signal: options.signal });
   }
 
-  /** Copies a file out, in flat memory. */
-  download(path: string, destination: string, options?: Abortable): Promise<void> {
-    return saveLocal(destination, this.readChunks(path, options));
+  /** Copies a file or folder out, as `destination`, in flat memory. */
+  async download(path: string, destination: string, options: Abortable = {}): Promise<void> {
+    if ((await this.stat(path, options)).kind !== "folder") return saveLocal(destination, this.readChunks(path, options));
+    const contents = `${this.sandbox}:${path || "."}/.`;
+    await this.transport.copy({ source: contents, destination: resolve(destination), signal: options.signal });
   }
 
   symlink(target: string, path: string, options?: Abortable): Promise<void> {
@@ -50,8 +68,25 @@ export class Files {
     return this.transport.call(this.#at("PUT", "folders", path, options));
   }
 
-  list(path = ".", options?: Abortable): Promise<Entry[]> {
-    return this.transport.call(this.#at("GET", "folders", path, options));
+  list(path = ".", { recursive, glob, signal }: ListOptions = {}): Promise<Entry[]> {
+    return this.transport.call({ ...this.#at("GET", "folders", path, { signal }), query: { path, recursive, glob } });
+  }
+
+  async exists(path: string, options?: Abortable): Promise<boolean> {
+    try {
+      await this.stat(path, options);
+      return true;
+    } catch (error) {
+      if (!(error instanceof NapboxError) || error.code !== "not_found") throw error;
+      // Only the file's absence is an answer, not the sandbox's.
+      await this.stat(".", options);
+      return false;
+    }
+  }
+
+  /** Moves a file or folder, in place of any file or empty folder. */
+  rename(path: string, to: string, options?: Abortable): Promise<void> {
+    return this.transport.call({ ...this.#at("POST", "rename", path, options), query: { path, to } });
   }
 
   stat(path: string, options?: Abortable): Promise<Entry> {

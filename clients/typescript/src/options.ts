@@ -1,10 +1,7 @@
-import type { Duration, Size, Timeout } from "./units.js";
+import type { Language, SandboxOptions } from "./schema.js";
+import type { Size, Timeout } from "./units.js";
 
-export type Runtime = "python" | "node" | "bun" | "deno" | "bash" | "node-python" | "media" | "browser";
-export type Language = "python" | "node" | "bun" | "deno" | "bash";
-export type Network = "none" | "filtered" | "open";
-export type Isolation = "container" | "gvisor" | "microvm";
-export type User = "sandbox" | "root";
+export type { Isolation, Language, Network, Runtime, SandboxOptions, User } from "./schema.js";
 
 /** A line for `sh -c`, or a program and its arguments. */
 export type CommandLine = string | readonly string[];
@@ -19,36 +16,6 @@ export interface ClientOptions {
 export interface Abortable {
   /** Aborting rejects with the signal's reason, and kills the command unless it is detached. */
   signal?: AbortSignal;
-}
-
-/** These mean what the command line's flags do. */
-export interface SandboxOptions {
-  runtime?: Runtime;
-  image?: string;
-  memory?: Size;
-  cpus?: number;
-  pids?: number;
-  shm?: Size;
-  disk?: Size;
-  idle?: Timeout;
-  lifetime?: Timeout;
-  grace?: Duration;
-  noSelfStop?: boolean;
-  network?: Network;
-  allow?: readonly string[];
-  deny?: readonly string[];
-  readOnly?: boolean;
-  user?: User;
-  workspace?: string;
-  mounts?: readonly string[];
-  env?: Record<string, string>;
-  unsetEnv?: readonly string[];
-  clear?: readonly ("mount" | "allow" | "deny" | "install" | "env" | "label")[];
-  labels?: Record<string, string>;
-  install?: readonly string[];
-  isolation?: Isolation;
-  requireIsolation?: boolean;
-  ociRuntime?: string;
 }
 
 export interface UpdateOptions extends SandboxOptions, Abortable {

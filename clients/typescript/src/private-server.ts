@@ -19,6 +19,10 @@ export interface Endpoint {
 
 type Settings = Record<string, string | undefined>;
 
+export function binaryPath(settings: Settings): string {
+  return settings.NAPBOX_BINARY || fileURLToPath(new URL("../bin/napbox", import.meta.url));
+}
+
 export class PrivateServer {
   static readonly #all = new Map<string, PrivateServer>();
   #running: Promise<Endpoint> | undefined;
@@ -50,7 +54,7 @@ export class PrivateServer {
   }
 
   async #start(): Promise<Endpoint> {
-    const binary = this.settings.NAPBOX_BINARY || fileURLToPath(new URL("../bin/napbox", import.meta.url));
+    const binary = binaryPath(this.settings);
     const temp = Buffer.byteLength(tmpdir()) <= LONGEST_TEMP_FOLDER ? tmpdir() : "/tmp";
     const [folder, key] = [mkdtempSync(join(temp, "napbox-")), randomBytes(32).toString("hex")];
     const child = spawn(binary, ["serve", "--private", "--socket", join(folder, "socket"), "--json"], {

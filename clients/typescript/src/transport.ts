@@ -3,8 +3,9 @@ import http from "node:http";
 import https from "node:https";
 import { pipeline } from "node:stream/promises";
 
+import { type Copy, runCopy } from "./copy.js";
 import { readPastFailedWrites } from "./early-answer.js";
-import { errorFromAnswer, NapboxError } from "./errors.js";
+import { errorFromAnswer, NapboxError, warn } from "./errors.js";
 import type { Abortable, ClientOptions } from "./options.js";
 import { type Endpoint, PrivateServer } from "./private-server.js";
 import { fromWire } from "./wire.js";
@@ -48,6 +49,7 @@ export class Transport {
     call.signal?.throwIfAborted();
     try {
       const response = await this.#send(call);
+      showWarnings(response);
       const status = response.statusCode ?? 0;
       if (status >= 300) throw errorFromAnswer(`HTTP ${status}`, (await collect(response)).toString());
       yield* response;
@@ -58,6 +60,11 @@ export class Transport {
       const { message, code } = cause as NodeJS.ErrnoException;
       throw new NapboxError("connection_failed", `the connection to the server failed: ${message || code}`, undefined, { cause });
     }
+  }
+
+  async copy(copy: Copy): Promise<void> {
+    const server = this.#server;
+    await runCopy(server instanceof PrivateServer ? await server.endpoint() : server, copy);
   }
 
   close(): void {
@@ -82,6 +89,11 @@ export class Transport {
 
 /** Marks a failure of the caller's own data, so that it is not blamed on the connection. */
 class SourceFailure extends Error {}
+
+function showWarnings({ headers }: http.IncomingMessage): void {
+  const joined = headers["napbox-warning"]?.toString();
+  for (const warning of joined?.split(",") ?? []) warn(decodeURIComponent(warning.trim()));
+}
 
 async function collect(chunks: AsyncIterable<Buffer>): Promise<Buffer> {
   const all = [];

@@ -8,14 +8,3 @@ export type Size = `${number}${"B" | "b" | `${Prefix}${"" | "B" | "b" | "iB"}`}`
 export type Duration = Span | `${number}${"m" | "h" | "d"}${Span}`;
 
 export type Timeout = Duration | "off";
-
-const SIZES = ["memory", "shm", "disk", "maxOutput"];
-const DURATIONS = ["idle", "lifetime", "grace", "timeout"];
-
-/** Refuses a bare number from callers that no compiler has checked. */
-export function checkUnit(name: string, value: unknown): void {
-  const example = SIZES.includes(name) ? "512MiB" : DURATIONS.includes(name) ? "30s" : undefined;
-  if (example && typeof value !== "string") {
-    throw new TypeError(`${name} needs a unit: write "${example}", not ${String(value)}`);
-  }
-}

@@ -1,11 +1,22 @@
 /** Options as the server's JSON, and its JSON as results. */
 import type { CommandLine, ExecOptions, RunOptions } from "./options.js";
-import { checkUnit } from "./units.js";
+import { DURATION_OPTIONS, SIZE_OPTIONS } from "./schema.js";
 
 /** Their keys are the user's own, and keep their spelling. */
 const MAPS = new Set(["env", "labels", "missing"]);
 
 const base64 = (data: string | Uint8Array): string => Buffer.from(data).toString("base64");
+
+const SIZES = [...SIZE_OPTIONS, "maxOutput"];
+const DURATIONS = [...DURATION_OPTIONS, "timeout"];
+
+/** Refuses a bare number from callers that no compiler has checked. */
+function checkUnit(name: string, value: unknown): void {
+  const example = SIZES.includes(name) ? "512MiB" : DURATIONS.includes(name) ? "30s" : undefined;
+  if (example && typeof value !== "string") {
+    throw new TypeError(`${name} needs a unit: write "${example}", not ${String(value)}`);
+  }
+}
 
 /** Unknown names go through, so that the server refuses a misspelt one. */
 export function toWire(options: object): Record<string, unknown> {

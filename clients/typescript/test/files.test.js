@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
-import { readFileSync, truncateSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, readlinkSync, statSync, symlinkSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 
@@ -22,6 +22,30 @@ test("files round-trip", async () => {
   assert.deepEqual(await files.list(), []);
 });
 
+test("any path is reached with the user's permissions", async () => {
+  await files.write("/tmp/a/b.txt", "temporary");
+  await files.rename("/tmp/a/b.txt", "~/kept.txt");
+  assert.equal(await files.readText("~/kept.txt"), "temporary");
+  assert.deepEqual([await files.exists("/tmp/a/b.txt"), await files.exists("/tmp/a/../a")], [false, true]);
+  await assert.rejects(files.read("/etc/shadow"), { code: "permission_denied" });
+  await assert.rejects(files.read("/etc"), { code: "is_a_folder" });
+  await assert.rejects(new Napbox().sandbox("nowhere").files.exists("a"), { code: "not_found" });
+});
+
+test("a folder goes in and comes out whole", async () => {
+  const [source, copy] = [join(scratch, "-odd: name"), join(scratch, "folder")];
+  mkdirSync(join(source, "src/deep"), { recursive: true });
+  writeFileSync(join(source, "src/deep/a.py"), "a", { mode: 0o700 });
+  symlinkSync("src", join(source, "link"));
+  await files.upload(source, "/tmp/project");
+  assert.deepEqual((await files.list("/tmp/project", { glob: "**/*.py" })).map((it) => it.path), ["src/deep/a.py"]);
+  assert.equal((await files.list("/tmp/project", { recursive: true })).length, 4);
+  await files.download("/tmp/project", copy);
+  assert.equal(statSync(join(copy, "src/deep/a.py")).mode & 0o777, 0o700);
+  assert.equal(readlinkSync(join(copy, "link")), "src");
+  await assert.rejects(files.upload(source, "/etc/project"), { code: "permission_denied" });
+});
+
 test("a failed transfer gives the reason and leaves the old file", async () => {
   const local = join(scratch, "old");
   writeFileSync(local, "local");
@@ -35,8 +59,8 @@ test("a refused upload gives the reason", async () => {
   const large = join(scratch, "refused");
   writeFileSync(large, new Uint8Array(16 << 20));
   await assert.rejects(new Napbox().sandbox("nowhere").files.upload(large, "a"), { code: "not_found" });
-  await assert.rejects(files.upload(large, "../outside"), { code: "outside_workspace" });
-  await assert.rejects(files.write("../outside", readFileSync(large)), { code: "outside_workspace" });
+  await assert.rejects(files.upload(large, "../outside"), { code: "permission_denied" });
+  await assert.rejects(files.write("../outside", readFileSync(large)), { code: "permission_denied" });
 });
 
 test("large files stream in flat memory", async () => {

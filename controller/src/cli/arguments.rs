@@ -99,8 +99,10 @@ Examples:
         #[arg(short, long)]
         yes: bool,
     },
-    /// Copy a file or a tree into or out of a workspace
-    #[command(after_help = "Examples:\n  napbox cp ./src job:src\n  napbox cp job:dist/ .")]
+    /// Copy a file or a tree into or out of a sandbox
+    #[command(
+        after_help = "Examples:\n  napbox cp ./src job:src\n  napbox cp job:dist/ .\n  napbox cp job:/etc/os-release -"
+    )]
     Cp {
         /// A path here, or NAME:PATH
         source: String,
@@ -247,7 +249,7 @@ pub struct UpdateArguments {
 
 /// What `exec` and `run` share.
 #[derive(Args)]
-pub struct Manner {
+pub struct CommandArguments {
     /// Kill the whole tree after this long, or off (default: 30s for code, off for a command)
     #[arg(long, value_name = "D")]
     pub timeout: Option<Timeout>,
@@ -275,7 +277,7 @@ pub struct ExecArguments {
     #[arg(short, long)]
     pub detach: bool,
     #[command(flatten)]
-    pub manner: Manner,
+    pub common: CommandArguments,
     /// One argument goes through sh -c; several are run as they are; none opens a shell
     #[arg(trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -289,10 +291,10 @@ pub struct RunArguments {
     /// The code's language, where the runtime has several
     #[arg(long)]
     pub language: Option<Language>,
-    /// Copy a file or folder into the workspace first
+    /// Copy a file or folder in first
     #[arg(long = "in", value_name = "SRC[:DST]")]
     pub inputs: Vec<String>,
-    /// Copy a file or folder out afterwards, however the run ends
+    /// Copy a file, a folder or what a glob matches out afterwards, however the run ends
     #[arg(long = "out", value_name = "PATH[:DEST]")]
     pub outputs: Vec<String>,
     /// Take a new container, never a warm one
@@ -305,7 +307,7 @@ pub struct RunArguments {
     #[arg(long, group = "place")]
     pub name: Option<String>,
     #[command(flatten)]
-    pub manner: Manner,
+    pub common: CommandArguments,
     /// A script (.py .js .mjs .cjs .ts .mts .sh), - for code on standard input, or a command; then its arguments
     #[arg(trailing_var_arg = true, value_name = "FILE|COMMAND", required_unless_present = "eval")]
     pub words: Vec<OsString>,

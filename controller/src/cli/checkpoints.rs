@@ -1,54 +1,45 @@
 //! The verbs on checkpoints.
 
+use std::{fs::File, path::Path};
+
 use anstyle::Style;
 
 use super::{
     arguments::CheckpointVerb,
-    backend::Backend,
     console::{Console, plain},
     table::table,
 };
-use crate::{
-    Checkpoint, Result,
-    error::Doing,
-    sandbox::{Draft, open_folder, open_through, split},
-};
+use crate::{Checkpoint, Result, error::Doing, files, service::Service, streams};
 
-pub async fn dispatch(verb: CheckpointVerb, backend: &impl Backend, console: Console) -> Result<()> {
+pub async fn dispatch(verb: CheckpointVerb, service: &dyn Service, console: Console) -> Result<()> {
     let show = |checkpoint: Checkpoint| console.result(&checkpoint, || plain(&checkpoint.tag));
     match verb {
-        CheckpointVerb::Create { name, tag } => show(backend.checkpoint(&name, &tag).await?),
-        CheckpointVerb::Import { file, tag } => show(backend.import(&file, tag.as_deref()).await?),
+        CheckpointVerb::Create { name, tag } => show(service.checkpoint(&name, &tag).await?),
+        CheckpointVerb::Import { file, tag } => {
+            let archive = streams::from_reader(
+                File::open(&file).doing("read", &file)?,
+                format!("read {}", file.display()),
+            );
+            show(service.import(archive, tag.as_deref()).await?);
+        }
         CheckpointVerb::Rm { tag } => {
-            backend.remove_checkpoint(&tag).await.map(|()| console.result(&[&tag], || &tag))?
+            service.remove_checkpoint(&tag).await?;
+            console.result(&[&tag], || &tag);
         }
         CheckpointVerb::Ls => {
-            let all = backend.checkpoints().await?;
-            let row = |it: &Checkpoint| {
-                (
-                    Style::new(),
-                    [
-                        it.tag.clone(),
-                        it.sandbox.clone(),
-                        it.spec.source.to_string(),
-                        it.problem.as_ref().unwrap_or(&it.created_at).clone(),
-                    ],
-                )
-            };
+            let all = service.checkpoints().await?;
             console.result(&all, || table(["TAG", "SANDBOX", "RUNTIME", "CREATED"], all.iter().map(row)));
         }
         CheckpointVerb::Export { tag, file } => {
-            if let Some(sink) =
-                open_through(if file.as_os_str() == "-" { "/dev/stdout".as_ref() } else { &file })?
-            {
-                return backend.export(&tag, sink).await;
-            }
-            // An older archive of that name stays until this one is whole.
-            let (folder, name) = split(&file);
-            let draft = Draft::new(&open_folder(folder)?).doing("write", &file)?;
-            backend.export(&tag, draft.file.try_clone().doing("write", &file)?).await?;
-            draft.publish(name).doing("write", &file)?;
+            let path = if file == Path::new("-") { Path::new("/dev/stdout") } else { &file };
+            files::save(service.export(&tag).await?, path).await?;
         }
     }
     Ok(())
+}
+
+fn row(checkpoint: &Checkpoint) -> (Style, [String; 4]) {
+    let Checkpoint { tag, sandbox, spec, created_at, problem } = checkpoint;
+    let created = problem.as_ref().unwrap_or(created_at);
+    (Style::new(), [tag.clone(), sandbox.clone(), spec.source.to_string(), created.clone()])
 }

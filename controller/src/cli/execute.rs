@@ -10,17 +10,19 @@ use std::{
 use serde_json::json;
 
 use super::{
-    arguments::{ExecArguments, Manner, RunArguments, Target},
-    backend::{Backend, Events},
+    arguments::{CommandArguments, ExecArguments, RunArguments, Target},
     console::Console,
     stream::{Interrupt, Session},
     terminal,
 };
-use crate::{Code, Command, Error, Event, Language, Pair, Place, Result, Run, Size};
+use crate::{
+    Code, Command, Error, Language, Pair, Place, Result, Run, Size,
+    service::{Reading, Service, wire::Encoder},
+};
 
 const SHELL: &str = "if command -v bash >/dev/null; then exec bash; else exec sh; fi";
 
-impl Manner {
+impl CommandArguments {
     fn apply(&self, mut command: Command, interrupt: &Interrupt) -> Result<Command> {
         for secret in &self.secret {
             let inherited = || Some((secret.as_str(), std::env::var(secret).ok()?));
@@ -31,7 +33,8 @@ impl Manner {
             })?;
             command = command.secret(name, value);
         }
-        (command.timeout, command.max_output) = (self.timeout, self.max_output);
+        command.timeout = self.timeout;
+        command.max_output = self.max_output;
         Ok(command.cwd(self.cwd.clone().unwrap_or_default()).cancel_on(interrupt.token()).piped_stdin())
     }
 }
@@ -40,8 +43,8 @@ fn command_of(mut words: Vec<OsString>) -> Command {
     if words.len() == 1 { Command::shell(words.remove(0)) } else { Command::new(words) }
 }
 
-pub async fn exec(arguments: ExecArguments, backend: &impl Backend, console: Console) -> Result<i32> {
-    let ExecArguments { name, env, tty, detach, manner, command: words } = arguments;
+pub async fn exec(arguments: ExecArguments, service: &dyn Service, console: Console) -> Result<i32> {
+    let ExecArguments { name, env, tty, detach, common, command: words } = arguments;
     let opens_shell = words.is_empty();
     if opens_shell && !tty && !io::stdin().is_terminal() {
         return Err(Error::invalid("no command was given, and there is no terminal to open a shell on")
@@ -56,26 +59,26 @@ pub async fn exec(arguments: ExecArguments, backend: &impl Backend, console: Con
         command = command.terminal(terminal::size()).env("TERM", terminal::kind());
     }
     let interrupt = Interrupt::watch()?;
-    let command = manner.apply(
-        env.into_iter().fold(command, |command, Pair(name, value)| command.env(name, value)),
-        &interrupt,
-    )?;
+    for Pair(name, value) in env {
+        command = command.env(name, value);
+    }
+    let command = common.apply(command, &interrupt)?;
     if detach {
-        let id = interrupt.or(backend.detach(&name, command)).await?;
+        let id = interrupt.or(service.detach(&name, command)).await?;
         console.result(&json!({ "id": id }), || id);
         return Ok(0);
     }
-    let process = interrupt.or(backend.spawn(&name, command)).await?;
-    Session { console, interrupt: Some(&interrupt), cap: manner.max_output, interactive: true }
+    let process = interrupt.or(service.spawn(&name, command)).await?;
+    Session { console, interrupt: Some(&interrupt), cap: common.max_output, interactive: true }
         .carry(process)
         .await
 }
 
-pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Console) -> Result<i32> {
-    let RunArguments { eval, language, inputs, outputs, fresh, persistent, name, manner, words, options } =
+pub async fn run(arguments: RunArguments, service: &dyn Service, console: Console) -> Result<i32> {
+    let RunArguments { eval, language, inputs, outputs, fresh, persistent, name, common, words, options } =
         arguments;
     let mut run = match code_of(eval, &words, language.is_some())? {
-        Some(code) => Run::code(language.into_iter().fold(code, Code::language)),
+        Some(code) => Run::code(Code { language, ..code }),
         None => Run::command(command_of(words)),
     };
     for input in &inputs {
@@ -96,9 +99,9 @@ pub async fn run(arguments: RunArguments, backend: &impl Backend, console: Conso
     };
     let interrupt = Interrupt::watch()?;
     let mut run = run.options(options).place(name.map_or(unnamed, Place::Named));
-    run.command = manner.apply(run.command, &interrupt)?;
-    let running = interrupt.or(backend.start(run)).await?;
-    Session { console, interrupt: Some(&interrupt), cap: manner.max_output, interactive: true }
+    run.command = common.apply(run.command, &interrupt)?;
+    let running = interrupt.or(service.start(run)).await?;
+    Session { console, interrupt: Some(&interrupt), cap: common.max_output, interactive: true }
         .carry(running)
         .await
 }
@@ -140,17 +143,17 @@ pub async fn logs(
     target: &Target,
     offset: u64,
     follow: bool,
-    backend: &impl Backend,
+    service: &dyn Service,
     console: Console,
 ) -> Result<()> {
-    let mut process = backend.logs(&target.name, target.id, offset, follow).await?;
-    let (mut encoder, session) = (
-        crate::api::Encoder::new(None, offset),
-        Session { console, interrupt: None, cap: None, interactive: false },
-    );
+    let mut process = service.logs(&target.name, Reading { id: target.id, offset, follow }).await?;
+    let (mut encoder, session) =
+        (Encoder::new(None, offset), Session { console, interrupt: None, cap: None, interactive: false });
     while let Some(event) = process.next().await? {
         if console.json {
-            encoder.encode(event).iter().for_each(|event| console.result(event, String::new));
+            for event in encoder.encode(event) {
+                console.result(&event, String::new);
+            }
         } else if !session.show(&event)? {
             break;
         }
@@ -158,21 +161,18 @@ pub async fn logs(
     Ok(())
 }
 
-pub async fn attach(target: &Target, backend: &impl Backend, console: Console) -> Result<i32> {
-    let process = backend.logs(&target.name, target.id, 0, true).await?;
+pub async fn attach(target: &Target, service: &dyn Service, console: Console) -> Result<i32> {
+    let process = service.logs(&target.name, Reading { id: target.id, offset: 0, follow: true }).await?;
     Session { console, interrupt: None, cap: Some(Size::mib(1)), interactive: process.has_terminal() }
         .carry(process)
         .await
 }
 
-pub async fn wait(target: &Target, backend: &impl Backend, console: Console) -> Result<i32> {
-    let mut process = backend.logs(&target.name, target.id, u64::MAX, true).await?;
-    while let Some(event) = process.next().await? {
-        if let Event::Exit(exit) = event {
-            console.result(&exit, String::new);
-            exit.explanation().into_iter().for_each(super::console::warn);
-            return Ok(exit.status());
-        }
+pub async fn wait(target: &Target, service: &dyn Service, console: Console) -> Result<i32> {
+    let exit = service.wait(&target.name, target.id).await?;
+    console.result(&exit, String::new);
+    if let Some(explanation) = exit.explanation() {
+        super::console::warn(explanation);
     }
-    Err(Error::new(crate::ErrorKind::Lost, "the command's end was not reported"))
+    Ok(exit.status())
 }

@@ -1,12 +1,12 @@
 //! The command line: it parses, calls the library, and prints.
 
 mod arguments;
-mod backend;
+
 mod checkpoints;
 mod console;
 mod execute;
 mod host;
-mod remote;
+
 mod sandboxes;
 mod stream;
 mod table;
@@ -17,9 +17,11 @@ use clap::{Parser, error::ErrorKind as Usage};
 use self::{
     arguments::{Cli, HostVerb, SandboxVerb, Verb},
     console::Console,
-    remote::Remote,
 };
-use crate::{Error, ErrorKind, Fleet, Result, Settings, Timeout};
+use crate::{
+    Error, ErrorKind, Fleet, Result, Settings, Timeout,
+    service::{Local, Remote},
+};
 
 const BAD_USAGE: i32 = 2;
 
@@ -74,12 +76,16 @@ fn refuse(error: &clap::Error) -> ! {
 async fn dispatch(cli: Cli, console: Console) -> Result<i32> {
     let settings = || {
         let mut settings = Settings::load()?;
-        cli.engine.as_ref().map_or(Ok(()), |engine| settings.set("engine", engine, "flag")).map(|()| settings)
+        if let Some(engine) = &cli.engine {
+            settings.set("engine", engine, "flag")?;
+        }
+        Ok(settings)
     };
     match (cli.verb, cli.host.filter(|host| !host.is_empty())) {
-        (Verb::Sandbox(verb), None) => sandboxes::dispatch(verb, &open(settings()?)?, console).await,
+        (Verb::Sandbox(verb), None) => sandboxes::dispatch(verb, &Local(open(settings()?)?), console).await,
         (Verb::Sandbox(verb), Some(host)) => {
-            Box::pin(sandboxes::dispatch(verb, &Remote::new(&host, cli.key.last().cloned())?, console)).await
+            let remote = Remote::new(&host, cli.key.last().cloned(), console::notices())?;
+            sandboxes::dispatch(verb, &remote, console).await
         }
         (
             Verb::Host(

@@ -19,11 +19,13 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    backend::{Events, Feed},
     console::{Console, OWN_FAILURE, PIPE_CLOSED, warn},
     terminal::{self, RawMode},
 };
-use crate::{CancellationToken, Error, Event, Output, Ran, Result, Size};
+use crate::{
+    CancellationToken, Error, Event, Output, Ran, Result, Size,
+    service::{Execution, Feed},
+};
 
 /// How long a cancelled command gets to report its end before this process leaves without it.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -86,7 +88,7 @@ pub struct Session<'a> {
 
 impl Session<'_> {
     /// Carries the command to its end, and returns the status to exit with.
-    pub async fn carry(&self, mut events: impl Events) -> Result<i32> {
+    pub async fn carry(&self, mut events: Box<dyn Execution>) -> Result<i32> {
         let is_terminal = events.has_terminal() && self.interactive;
         // An attached terminal needs restoring on a signal too.
         let attached = (is_terminal && self.interrupt.is_none())
@@ -94,10 +96,9 @@ impl Session<'_> {
             .transpose()?
             .map(|it| it.token());
         let raw_mode = is_terminal.then(RawMode::enter);
-        let _feeder = events
-            .feed()
-            .filter(|_| self.interactive)
-            .map(|feed| AbortOnDropHandle::new(tokio::spawn(pass_input(feed, is_terminal, attached))));
+        let feed = self.interactive.then(|| events.take_input()).flatten();
+        let _feeder =
+            feed.map(|feed| AbortOnDropHandle::new(tokio::spawn(pass_input(feed, is_terminal, attached))));
         let (mut output, cap) = (Output::default(), self.cap.unwrap_or(Size::mib(1)).as_usize());
         let mut closed = false;
         while let Some(event) = events.next().await? {
@@ -113,14 +114,18 @@ impl Session<'_> {
         drop(raw_mode);
         let (exit, interrupted) =
             (output.exit.clone(), self.interrupt.and_then(|it| it.status.get().copied()));
-        exit.explanation().into_iter().filter(|_| interrupted.is_none()).for_each(warn);
+        if let Some(explanation) = exit.explanation().filter(|_| interrupted.is_none()) {
+            warn(explanation);
+        }
         if exit.output_open && !self.console.json {
             warn(
                 "a process that the command left running still holds its output; what it writes from now on is not shown",
             );
         }
         let fetched = events.finish().await?;
-        fetched.missing.iter().for_each(|(path, reason)| warn(&format!("no output {path}: {reason}")));
+        for (path, reason) in &fetched.missing {
+            warn(&format!("no output {path}: {reason}"));
+        }
         let status = if exit.status() == 0 && fetched.has_lost_any() { OWN_FAILURE } else { exit.status() };
         self.console.result(&Ran { output, fetched }, String::new);
         Ok(interrupted.unwrap_or(status))
@@ -179,10 +184,10 @@ fn read_input() -> mpsc::Receiver<Vec<u8>> {
 }
 
 /// `attached` is there when the command is another's, and is to be left running.
-async fn pass_input(mut feed: impl Feed, is_terminal: bool, attached: Option<CancellationToken>) {
+async fn pass_input(mut feed: Box<dyn Feed>, is_terminal: bool, attached: Option<CancellationToken>) {
     let (mut input, mut resizes) =
         (read_input(), is_terminal.then(|| signal(SignalKind::window_change()).ok()).flatten());
-    let mut listens = attached.is_none() || feed.resize(terminal::size()).await;
+    let mut listens = attached.is_none() || feed.resize(terminal::size()).await.is_ok();
     let mut at_line_start = true;
     while listens {
         listens = tokio::select! {
@@ -190,17 +195,17 @@ async fn pass_input(mut feed: impl Feed, is_terminal: bool, attached: Option<Can
                 Some(bytes) if attached.is_some() && bytes.contains(&DETACH_KEY) => leave(0),
                 Some(bytes) => {
                     at_line_start = bytes.ends_with(b"\n");
-                    feed.write(&bytes).await
+                    feed.write(&bytes).await.is_ok()
                 }
                 None => break,
             },
             Some(()) = async { attached.as_ref()?.cancelled().map(Some).await } => leave(130),
-            Some(()) = async { resizes.as_mut()?.recv().await } => feed.resize(terminal::size()).await,
+            Some(()) = async { resizes.as_mut()?.recv().await } => feed.resize(terminal::size()).await.is_ok(),
         };
     }
     // On a terminal, the end of input is Ctrl-D at the start of a line.
     if is_terminal && attached.is_none() {
-        feed.write(if at_line_start { b"\x04" } else { b"\x04\x04" }).await;
+        let _ = feed.write(if at_line_start { b"\x04" } else { b"\x04\x04" }).await;
     }
-    feed.close().await;
+    let _ = feed.close().await;
 }

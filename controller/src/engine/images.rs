@@ -113,7 +113,7 @@ impl Engine {
             let CreateImageInfo { id, status, progress_detail, .. } = update.map_err(|error| {
                 let error = self.failed(&format!("pull {reference}"), error);
                 if error.kind == ErrorKind::Engine {
-                    Error { kind: ErrorKind::ImageUnavailable, ..error }
+                    error.with_kind(ErrorKind::ImageUnavailable)
                 } else {
                     error
                 }

@@ -5,7 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use napbox_watchdog::control::{self, CONTROL, DiskContext, DiskLimit, GATE, Spare};
+use napbox_protocol::{
+    control::{CONTROL, GATE, PROXY},
+    settings::{self as control, DiskLimit, Filter, Spare},
+};
 
 use super::{
     Fleet, NAME_LABEL, ROLE_LABEL, SCOPE_LABEL, SPEC_LABEL,
@@ -23,6 +26,7 @@ use crate::{
 /// The watchdog drops CHOWN and SETPCAP as soon as it has started, and uses DAC_OVERRIDE only to measure the disk.
 pub(super) const WATCHDOG_CAPABILITIES: [&str; 6] =
     ["SETUID", "SETGID", "SETPCAP", "KILL", "CHOWN", "DAC_OVERRIDE"];
+const GUEST_REFUSALS: &str = "/.napbox/gate/refusals";
 const PACKAGE_MANAGER_CAPABILITIES: [&str; 1] = ["FOWNER"];
 
 impl Cell {
@@ -47,6 +51,9 @@ impl Cell {
     fn binds(&self) -> Vec<Bind> {
         let (kit, spec) = (self.kit(), &self.spec);
         let mut binds = vec![Bind::ours(kit.clone(), KIT, false), Bind::ours(self.control(), CONTROL, true)];
+        if self.is_microvm() && spec.network == Network::Filtered {
+            binds.push(Bind::ours(self.container_control().join(PROXY), GUEST_REFUSALS, false));
+        }
         // A package manager has to edit the image's own list of users.
         let users: &[&str] = if self.role == Role::Builder { &[] } else { &["etc/passwd", "etc/group"] };
         let hosts = (spec.network != Network::Open || self.is_microvm()).then_some(&"etc/hosts");
@@ -94,7 +101,13 @@ impl Cell {
                 .filter(|folder| spec.mounts.iter().all(|mount| mount.target != *folder))
                 .collect(),
             borrowed: spec.workspace.as_ref().map(|_| WORKSPACE.into()),
+            exempt: spec.mounts.iter().map(|mount| mount.target.clone()).chain([KIT.into()]).collect(),
+            keep_free: 0,
+            created: container.created,
         };
+        let refusals =
+            if self.is_microvm() { PathBuf::from(GUEST_REFUSALS) } else { Path::new(CONTROL).join(PROXY) };
+        let refusals = refusals.join(napbox_proxy::config::REFUSED);
         control::Settings {
             generation: container.generation.clone(),
             idle: spec.idle.duration(),
@@ -109,15 +122,11 @@ impl Cell {
             },
             marks_commands: spec.isolation == Isolation::Gvisor,
             main: Vec::new(),
-            disk_context: DiskContext {
-                keep_free: 0,
-                created: container.created,
-                exempt: spec.mounts.iter().map(|mount| mount.target.clone()).chain([KIT.into()]).collect(),
-            },
+            residents: Vec::new(),
             pinned: Vec::new(),
             env: self.environment().into_iter().collect(),
             scratch: self.scratch().into_iter().map(|(path, _)| path.into()).collect(),
-            filtered: spec.network == Network::Filtered,
+            filter: (spec.network == Network::Filtered).then_some(Filter { refusals }),
             disk: matches!(role, Role::Named | Role::Installer).then_some(disk),
             spare: match role {
                 Role::Named => None,
@@ -155,7 +164,12 @@ impl Fleet {
             // Podman would keep it in the image that is made from a builder.
             hostname: (*role != Role::Builder).then(|| cell.hostname()),
             image: container.image.id.clone(),
-            entrypoint: vec![format!("{KIT}/watchdog"), "sandbox".into(), container.generation.clone()],
+            entrypoint: vec![
+                format!("{KIT}/watchdog"),
+                "sandbox".into(),
+                container.generation.clone(),
+                format!("--idle={}s", spec.idle.duration().map_or(60, |idle| idle.as_secs().clamp(15, 60))),
+            ],
             user: (0, 0),
             labels,
             capabilities: [&WATCHDOG_CAPABILITIES[..], extra].concat(),

@@ -2,21 +2,24 @@
 
 use std::{fs, time::Duration};
 
-use napbox_watchdog::{
-    control::{CgroupLimits, ControlFile, Phase, SOCKET, set_aside},
-    protocol::{Reply, Request, Status, When},
+use napbox_protocol::{
+    control::{CONTROL, ControlFile, Phase, SOCKET, set_aside},
+    messages::{CgroupLimits, Reply, Request, Status, When},
 };
 use tokio::time::{Instant, sleep};
 
 use super::{
     Fleet,
     cell::{Cell, Role},
+    connector::VM_LINK,
 };
 use crate::{
     engine::{RunState, elsewhere},
-    error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{VM_LINK, Workspace, unexpected},
+    error::{Error, ErrorKind, Result},
+    files::{HostFiles, HostFolders, Workspace},
+    link::{Answer, unexpected},
     spec::{HOME, Network, WORKSPACE},
+    streams::blocking,
 };
 
 /// How long a started container may take to show that it is ready.
@@ -30,20 +33,34 @@ impl Fleet {
         let control = cell.control();
         let prepared = cell.clone();
         blocking(move || prepared.hand_over_files().and_then(|()| make_mount_points(&prepared))).await?;
-        set_aside(&control.join(Phase::NAME));
-        set_aside(&cell.container_control().join(CgroupLimits::NAME));
-        for stale in [control.join(SOCKET), cell.folder.join(VM_LINK).join(SOCKET)] {
-            let _ = fs::remove_file(stale);
+        let is_running = self.link(cell).status().await.is_ok_and(|status| status.is_some());
+        if !is_running {
+            self.shared.relays.forget(&cell.container.id);
+            set_aside(&control.join(Phase::NAME));
+            set_aside(&cell.container_control().join(Phase::NAME));
+            for stale in [control.join(SOCKET), cell.folder.join(VM_LINK).join(SOCKET)] {
+                let _ = fs::remove_file(stale);
+            }
         }
         let is_filtered = cell.spec.network == Network::Filtered;
         let proxy = if is_filtered { Some(self.start_proxy(cell).await?) } else { None };
         let start = async {
-            self.save_settings(cell)?;
             // A source that some workload can reach may have become a symlink since it was checked.
             self.check_paths(&cell.spec)?;
-            self.start_until(&cell.container.id, cell.role != Role::Named, || Phase::load(&control).is_ok())
-                .await?;
-            let confirmed = async { self.check_paths(&cell.spec).and(self.confirm_limits(cell).await) }.await;
+            let pinned = self.pinned_mounts(&cell.spec)?;
+            let is_ready = || Phase::load(&cell.container_control()).is_ok();
+            let started = self.start_until(&cell.container.id, cell.role != Role::Named, is_ready);
+            let elsewhere = self.ready_elsewhere(&cell.container.id, is_ready);
+            tokio::select! {
+                started = started => started?,
+                error = elsewhere => return Err(error),
+            }
+            let confirmed = async {
+                let found = self.configure(cell, pinned).await?.ok_or_else(|| failed_start(None))?;
+                self.check_paths(&cell.spec)?;
+                self.confirm_limits(cell, found).await
+            };
+            let confirmed = confirmed.await;
             if confirmed.is_err() {
                 self.note_leftover(self.engine().stop(&cell.container.id).await);
             }
@@ -57,16 +74,42 @@ impl Fleet {
         Ok(())
     }
 
-    pub(super) fn save_settings(&self, cell: &Cell) -> Result<()> {
-        if cell.is_microvm() {
-            cell.vmm_settings()
-                .save(&cell.container_control())
-                .doing("write to", &cell.container_control())?;
+    /// Ends only if the watchdog has said that it is ready, in a folder that is not the one here.
+    async fn ready_elsewhere(&self, id: &str, is_ready: impl Fn() -> bool) -> Error {
+        let phase = format!("{CONTROL}/{}", Phase::NAME);
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            if self.engine().has_file(id, &phase).await == Ok(true) {
+                // A VM's file share may lag.
+                sleep(Duration::from_secs(1)).await;
+                if !is_ready() {
+                    return elsewhere("the sandbox's control folder is not the one here");
+                }
+            }
         }
+    }
+
+    /// Returns the limits of the container's cgroup, unless it has stopped.
+    pub(super) async fn configure(
+        &self,
+        cell: &Cell,
+        pinned: Vec<napbox_protocol::settings::PinnedMount>,
+    ) -> Result<Option<CgroupLimits>> {
         let mut settings = cell.watchdog_settings();
-        settings.disk_context.keep_free = self.keep_free();
-        settings.pinned = self.pinned_mounts(&cell.spec)?;
-        settings.save(&cell.control()).doing("write to", &cell.control())
+        settings.pinned = pinned;
+        if let Some(disk) = &mut settings.disk {
+            disk.keep_free = self.keep_free();
+        }
+        if !cell.is_microvm() {
+            return self.link(cell).configure(settings).await;
+        }
+        let Some(limits) = self.container_link(cell).configure(cell.vmm_settings()).await? else {
+            return Ok(None);
+        };
+        if Phase::load(&cell.control()).is_err() {
+            self.start_until(&cell.container.id, false, || Phase::load(&cell.control()).is_ok()).await?;
+        }
+        Ok(self.link(cell).configure(settings).await?.map(|_| limits))
     }
 
     pub(super) async fn start_until(
@@ -118,18 +161,18 @@ impl Fleet {
     pub(super) async fn halt(&self, cell: &Cell, when: When) -> Result<Option<Status>> {
         self.check_engine(cell).await?;
         match self.link(cell).ask(&Request::Stop(when)).await {
-            Ok(Some((Reply::Status(status), _))) => return Ok(Some(status)),
-            Ok(Some((Reply::Stopping, mut connection))) => {
+            Ok(Some(Answer { reply: Reply::Status(status), .. })) => return Ok(Some(status)),
+            Ok(Some(Answer { reply: Reply::Stopping, mut connection })) => {
                 let exit = tokio::time::timeout(
                     cell.spec.grace.0 + Duration::from_secs(5),
                     connection.frames.next(),
                 );
                 // A relay, or a guest, ends before its container does.
-                if exit.await.is_ok() && !self.link(cell).is_relayed() && !cell.is_microvm() {
+                if exit.await.is_ok() && !self.connector(cell).is_relayed() && !cell.is_microvm() {
                     return Ok(None);
                 }
             }
-            Ok(Some((other, _))) => return Err(unexpected(&other)),
+            Ok(Some(other)) => return Err(unexpected(&other.reply)),
             Ok(None) => {}
             // Paused, or out of pids for a relay: the engine can still stop it.
             Err(error) if when != When::Now => return Err(error),
@@ -142,11 +185,11 @@ impl Fleet {
     pub(super) async fn settled_state(&self, cell: &Cell) -> Result<RunState> {
         let id = &cell.container.id;
         match self.engine().state(id).await? {
-            RunState::Paused => Err(self.link(cell).paused()),
+            RunState::Paused => Err(self.connector(cell).paused()),
             RunState::Running => {
                 // With no phase, a start is under way that its controller did not live to see.
                 for _ in 0..200 {
-                    if self.link(cell).phase().is_some() {
+                    if self.connector(cell).phase().is_some() {
                         break;
                     }
                     sleep(Duration::from_millis(5)).await;
@@ -189,7 +232,12 @@ fn make_mount_points(cell: &Cell) -> Result<()> {
     for mount in &cell.spec.mounts {
         for (inside, on_host) in [(WORKSPACE, cell.workspace()), (HOME, cell.home())] {
             if let (Ok(below), Some(on_host)) = (mount.target.strip_prefix(inside), on_host) {
-                let folder = Workspace::at(on_host)?;
+                let unmounted = crate::Spec { mounts: Default::default(), ..cell.spec.clone() };
+                let folder = Workspace::new(HostFiles::open(
+                    HostFolders { workspace: on_host, home: None, quota: None },
+                    &unmounted,
+                    None,
+                )?);
                 match folder.stat(below) {
                     Ok(_) => {}
                     Err(_) if mount.source.is_dir() => folder.mkdir(below)?,

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Duration};
 
-use napbox_watchdog::control::GATE;
+use napbox_protocol::control::GATE;
 use tokio::io::AsyncWriteExt;
 
 use super::{
@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
+    link::{Command, Event, Exit},
     notice::Task,
-    sandbox::{Command, Event, Exit},
     spec::{Cpus, Isolation, Manager, Network, Size, Source, Spec},
 };
 
@@ -183,7 +183,7 @@ impl Workshop {
         let spawned = self.lease.spawn(&command.timeout(TIMEOUT)).await;
         let mut process = spawned.map_err(|error| self.failure(&format!(": {error}")))?;
         // The way out that the proxy names for a refusal is not one for an install.
-        process.epilogue = None;
+        process.notices = None;
         let mut lines = VecDeque::new();
         let mut exit = Exit::default();
         while let Some(event) = process.next().await? {

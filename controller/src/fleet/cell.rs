@@ -2,19 +2,22 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use napbox_watchdog::{
+use napbox_files::{At, Placer};
+use napbox_protocol::{
     control::{PROXY, wall_clock},
     journal,
-    protocol::VERSION,
+    messages::VERSION,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{Fleet, home::make_folder, images::Image, indexes::Indexes, owner::Owner, random_id};
 use crate::{
     engine::EngineIdentity,
-    error::{Doing, Result, blocking},
-    sandbox::{Copier, Link, open_folder},
+    error::{Doing, Result},
+    files::open_folder,
+    link::Link,
     spec::{Network, Spec, keywords},
+    streams::blocking,
 };
 
 keywords! {
@@ -141,13 +144,13 @@ impl Cell {
 
     /// Hands workspace and home to the commands' user, if they are not its yet.
     pub fn hand_over_files(&self) -> Result<()> {
-        use cap_std::fs::MetadataExt;
         let Some(owner) = self.container.owner.on_host() else { return Ok(()) };
         let folder = open_folder(&self.folder)?;
         for name in ["workspace", "home"] {
-            if folder.metadata(name).is_ok_and(|metadata| (metadata.uid(), metadata.gid()) != owner) {
-                let copier = Copier { owner: Some(owner), ..Copier::default() };
-                copier.give_tree(&folder, name.as_ref(), 0).doing("hand over", &self.folder.join(name))?;
+            let placer = Placer { owner: Some(owner), ..Placer::default() };
+            let at = At { folder: &folder, name: name.as_ref() };
+            if !placer.is_given(at) {
+                placer.give_tree(at).doing("hand over", &self.folder.join(name))?;
             }
         }
         Ok(())
@@ -156,7 +159,16 @@ impl Cell {
 
 impl Fleet {
     pub(super) fn link(&self, cell: &Cell) -> Link {
-        self.link_to(cell.control(), &cell.container.id)
+        self.connector(cell).into_link()
+    }
+
+    pub(super) fn connector(&self, cell: &Cell) -> super::connector::EngineConnector {
+        self.connector_to(cell.control(), &cell.container.id, cell.container.protocol)
+    }
+
+    /// To the container's PID 1, which for a microVM is not the sandbox's.
+    pub(super) fn container_link(&self, cell: &Cell) -> Link {
+        self.connector_to(cell.container_control(), &cell.container.id, cell.container.protocol).into_link()
     }
 
     /// For a clean-up whose failure must not hide the result of the work itself.

@@ -10,7 +10,8 @@ use std::{
     time::SystemTime,
 };
 
-use napbox_watchdog::protocol::{Reply, Request};
+use napbox_files::{At, Copier, Placer, paths};
+use napbox_protocol::{messages::Request, settings::Ids};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -24,9 +25,11 @@ use super::{
     stored::{self, StoredSpec, Versioned, unknown_spec},
 };
 use crate::{
-    error::{Doing, Error, ErrorKind, Result, blocking},
-    sandbox::{Command, Connection, Copier, Process, Purpose, open_folder, remove_tree, split, unexpected},
+    error::{Doing, Error, ErrorKind, Result},
+    files::{open_folder, remove_tree},
+    link::{Command, Connection, Process},
     spec::{Isolation, Spec},
+    streams::blocking,
 };
 
 pub(super) const CHECKPOINTS: &str = "checkpoints";
@@ -54,7 +57,7 @@ pub struct Checkpoint {
     pub created_at: String,
     /// The spec that a sandbox made from it starts with.
     pub spec: Spec,
-    /// Why it cannot be used, if so. The other fields then say nothing.
+    /// Why it cannot be used; the other fields then say nothing. Left out if it can.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
@@ -110,13 +113,15 @@ fn read_manifest(folder: &Path) -> Result<Manifest> {
 }
 
 /// Copies each `(source, part)` into `folder`. Packages never change, so theirs are links.
-pub(super) fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
+pub(super) fn copy_parts(parts: &[(PathBuf, &str)], folder: &Path, owner: Option<Ids>) -> Result<()> {
     let into = open_folder(folder)?;
     for (source, part) in parts.iter().filter(|(source, _)| source.exists()) {
-        let purpose = if *part == PACKAGES_PART { Purpose::Sharing } else { Purpose::Staging };
-        let copier = Copier { owner, purpose, ..Copier::default() };
-        let (parent, name) = split(source);
-        let copied = copier.copy(&open_folder(parent)?, name, &into, part.as_ref()).doing("copy", source)?;
+        let copier =
+            Copier { placer: Placer { owner, ..Placer::default() }, shares_files: *part == PACKAGES_PART };
+        let from = open_folder(paths::parent(source))?;
+        let copied = copier
+            .copy(At { folder: &from, name: paths::name(source) }, At { folder: &into, name: part.as_ref() })
+            .doing("copy", source)?;
         if copied.has_shut_files {
             write_public(&folder.join(HAS_SHUT_FILES), "", 0o644)?;
         }
@@ -244,11 +249,11 @@ impl Fleet {
 
     /// The processes stay still until the connection is dropped. There is none if the sandbox is not running.
     async fn freeze(&self, cell: &Cell) -> Result<Option<Connection>> {
-        match self.link(cell).ask(&Request::Freeze).await? {
-            Some((Reply::Done, connection)) => Ok(Some(connection)),
-            Some((Reply::Stopping, _)) | None => self.engine().stop(&cell.container.id).await.map(|()| None),
-            Some((other, _)) => Err(unexpected(&other)),
+        let frozen = self.link(cell).open(&Request::Freeze).await?;
+        if frozen.is_none() {
+            self.engine().stop(&cell.container.id).await?;
         }
+        Ok(frozen)
     }
 
     /// Another runtime may keep the root filesystem's changes to itself, as gVisor's overlay does, and a commit

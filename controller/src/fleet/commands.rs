@@ -2,16 +2,16 @@
 
 use std::collections::HashSet;
 
-use napbox_watchdog::{
-    journal::{self, Entry},
-    protocol::{CommandInfo, Reply, Request, Watch},
+use napbox_protocol::{
+    journal::Query,
+    messages::{CommandInfo, Reply, Request, Watch},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{Sandbox, listing::timestamp};
 use crate::{
     error::{Error, ErrorKind, Result},
-    sandbox::{CommandId, Exit, Process, unexpected},
+    link::{CommandId, Exit, Process, unexpected},
     spec::keywords,
 };
 
@@ -51,16 +51,16 @@ impl Sandbox {
     pub async fn commands(&self) -> Result<Vec<CommandSummary>> {
         let link = self.current_link().await?;
         // An entry that was there before the status, and is not in it, cannot be about to start.
-        let recorded = journal::ids(&link.control);
+        let recorded = link.history(Query::All).await?;
         let live = link.status_after(&Request::Status).await?.unwrap_or_default().commands;
         let summary = |info: CommandInfo, state, exit| {
             let started_at = timestamp(info.started);
             CommandSummary { id: CommandId(info.id), command: info.label, started_at, state, exit }
         };
-        let live_ids: HashSet<_> = live.iter().map(|(info, _)| info.id).collect();
+        let live_ids: HashSet<_> = live.iter().map(|it| it.info.id).collect();
         let mut all = Vec::new();
-        for id in recorded.into_iter().filter(|id| !live_ids.contains(id)) {
-            let Ok(entry) = Entry::load(&link.control, id) else { continue };
+        for entry in recorded.into_iter().filter(|entry| !live_ids.contains(&entry.info.id)) {
+            let id = entry.info.id;
             // Its keeper may be just about to write its end.
             let exit = match &entry.exit {
                 Some(exit) => Some(Exit::reported(exit, entry.output_open)),
@@ -72,7 +72,7 @@ impl Sandbox {
                 exit,
             ));
         }
-        all.extend(live.into_iter().map(|(info, first_exited)| {
+        all.extend(live.into_iter().map(|napbox_protocol::messages::LiveCommand { info, first_exited }| {
             summary(info, if first_exited { CommandState::Background } else { CommandState::Running }, None)
         }));
         all.sort_by(|a, b| a.started_at.cmp(&b.started_at));
@@ -105,14 +105,14 @@ impl Sandbox {
             return Err(Error::invalid("signals are numbered from 1 to 64"));
         }
         let link = self.current_link().await?;
-        match link.ask(&Request::Kill(id.0, signal)).await? {
-            Some((Reply::Done, _)) => Ok(()),
-            Some((Reply::UnknownCommand, _)) | None if Entry::load(&link.control, id.0).is_ok() => Ok(()),
-            Some((Reply::UnknownCommand, _)) | None => {
+        match link.ask(&Request::Kill(id.0, signal)).await?.map(|answer| answer.reply) {
+            Some(Reply::Done) => Ok(()),
+            Some(Reply::UnknownCommand) | None if !link.history(Query::One(id.0)).await?.is_empty() => Ok(()),
+            Some(Reply::UnknownCommand) | None => {
                 Err(Error::new(ErrorKind::NotFound, format!("no command {id} runs in {}", self.name()))
                     .fix(format!("`napbox ps {}` lists them", self.name())))
             }
-            Some((other, _)) => Err(unexpected(&other)),
+            Some(other) => Err(unexpected(&other)),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! `create` and `update`: acting on the reuse decision.
 
-use napbox_watchdog::{
+use napbox_protocol::{
     control::wall_clock,
-    protocol::{Request, VERSION},
+    messages::{Request, VERSION},
 };
 
 use super::{
@@ -16,11 +16,13 @@ use super::{
 };
 use crate::{
     engine::RunState,
-    error::{Error, ErrorKind, Result, blocking},
+    error::{Error, ErrorKind, Result},
     spec::{
-        Isolation, List, Options, Spec, keywords,
-        reuse::{self, Existing, Fit, Plan, Step},
+        Isolation, Options, Spec, keywords,
+        reuse::{self, Existing, Fit, Plan},
+        table::{self, Step},
     },
+    streams::blocking,
 };
 
 keywords! {
@@ -135,7 +137,7 @@ impl Fleet {
             return Ok(self.announce((cell, Outcome::Created, Vec::new())));
         };
         let have = &record.spec;
-        let defaults = self.default_spec().with_settings_of(have);
+        let defaults = table::left_out(&self.default_spec(), have);
         let want =
             self.resolve(&options, if mode == Mode::Declare { defaults } else { have.clone() }).await?;
         if want.workspace != have.workspace {
@@ -165,7 +167,7 @@ impl Fleet {
     async fn on_this_engine(&self, name: &str, record: Record, force: bool) -> Result<Record> {
         let Some(cell) = self.cell(name, &record) else { return Ok(record) };
         match self.check_engine(&cell).await {
-            Err(error) if error.kind == ErrorKind::Engine && force && !self.link(&cell).listens() => {
+            Err(error) if error.kind == ErrorKind::Engine && force && !self.connector(&cell).listens() => {
                 Ok(Record::new(record.spec, None))
             }
             checked => checked.map(|()| record),
@@ -208,13 +210,15 @@ impl Fleet {
             Ok((cell, Outcome::Rebuilt, reasons))
         };
         let gone = async |reason: &str| {
-            let spec = reuse::merge(&record.spec, want, fit);
-            let changes = reuse::differences(&record.spec, &spec).into_iter().map(|(_, change)| change);
-            rebuild(spec, [reason.to_owned()].into_iter().chain(changes).collect()).await
+            let plan = Plan::anew(&record.spec, want, fit, reason);
+            rebuild(plan.spec, plan.reasons).await
         };
         let Some(mut cell) = self.cell(name, record) else { return gone("it was retired").await };
         if cell.container.protocol != VERSION {
-            return gone("its watchdog is of another version").await;
+            let plan = Plan::anew(&record.spec, want, fit, "its watchdog is of another version");
+            let origin = self.upgraded(&cell, &plan, image.clone(), force).await?;
+            let cell = self.rebuild(name, Some(record), plan.spec, origin, force, &plan.reasons).await?;
+            return Ok((cell, Outcome::Rebuilt, plan.reasons));
         }
         // The settings of a sandbox that another napbox made may name other hooks.
         let is_stale = self.refresh_kit(&cell)? || record.unsettled || cell.container.engine.is_none();
@@ -270,6 +274,22 @@ impl Fleet {
         Ok((cell, Outcome::Restarted, plan.reasons))
     }
 
+    /// A new watchdog is no reason to lose any file.
+    async fn upgraded(&self, old: &Cell, plan: &Plan, image: Image, force: bool) -> Result<Origin> {
+        let is_same = image.base == old.container.image.base && plan.spec.packages == old.spec.packages;
+        if !is_same || self.engine().state(&old.container.id).await? == RunState::Gone {
+            return Ok(Origin::Image(image));
+        }
+        self.admit(&plan.spec).await?;
+        self.halt_for_rebuild(old, force, &plan.reasons).await?;
+        let mut image = old.container.image.clone();
+        if !old.spec.read_only && !old.is_microvm() && self.check_commits().await.is_ok() {
+            image.id = self.keep_root(&old.container.id).await?;
+        }
+        let provisions = super::cell::Provisions::new(image, vec![old.kit().join("packages")]);
+        Ok(Origin::Checkpoint(super::cell::Provisions { is_checkpoint: true, ..provisions }))
+    }
+
     /// Applies a live change, all but telling the watchdog. Returns false if the engine cannot.
     async fn adjust(&self, record: &Record, cell: &mut Cell, plan: &Plan) -> Result<bool> {
         let (old, new) = (self.limits(&record.spec).await?, self.limits(&plan.spec).await?);
@@ -310,12 +330,12 @@ impl Fleet {
 
     /// Returns false if the sandbox stopped meanwhile.
     async fn reload(&self, cell: &mut Cell) -> Result<bool> {
-        self.save_settings(cell)?;
-        if cell.is_microvm() {
-            self.link_to(cell.container_control(), &cell.container.id).ask(&Request::Reload).await?;
-        }
-        let running = self.link(cell).status_after(&Request::Reload).await?.is_some();
-        let limited = if running { self.confirm_limits(cell).await } else { Ok(cell.container.limited) };
+        let found = self.configure(cell, Vec::new()).await?;
+        let running = found.is_some();
+        let limited = match found {
+            Some(found) => self.confirm_limits(cell, found).await,
+            None => Ok(cell.container.limited),
+        };
         cell.container.limited = limited == Ok(true);
         self.settle(cell)?;
         limited.map(|_| running)
@@ -326,23 +346,12 @@ impl Fleet {
     }
 
     fn warn_of_defaults(&self, options: &Options, old: &Spec, new: &Spec) {
-        let rules = !options.allow.is_empty() || !options.deny.is_empty();
-        let fields = [
-            ("--runtime or --image", options.source().is_none() && old.source != new.source),
-            ("--network", options.network.is_none() && !rules && old.network != new.network),
-            ("--read-only", options.read_only.is_none() && old.read_only != new.read_only),
-            ("--isolation", options.isolation.is_none() && old.isolation != new.isolation),
-            ("--user", options.user.is_none() && old.user != new.user),
-            (
-                "--mount",
-                options.mounts.is_empty()
-                    && !options.clear.contains(&List::Mount)
-                    && old.mounts != new.mounts,
-            ),
-            ("--no-self-stop", options.no_self_stop.is_none() && old.self_stop != new.self_stop),
-        ];
-        for (flag, _) in fields.iter().filter(|(_, left_out)| *left_out) {
-            self.notices.warn(format!("{flag} was left out, so its default caused a rebuild; `napbox update` changes only what it names"));
+        let named =
+            options.over(old.clone()).map(|asked| table::differences(old, &asked)).unwrap_or_default();
+        for table::Difference { flag, .. } in table::differences(old, new) {
+            if named.iter().all(|difference| difference.flag != flag) {
+                self.notices.warn(format!("{flag} was left out, so its default caused a rebuild; `napbox update` changes only what it names"));
+            }
         }
     }
 

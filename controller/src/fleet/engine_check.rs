@@ -19,7 +19,7 @@ impl Fleet {
         let here = self.engine().address();
         let elsewhere = recorded.map(|engine| &engine.address).filter(|address| **address != here);
         // Another engine at the same address, with no sign of the container anywhere, has replaced the old one.
-        if elsewhere.is_none() && !self.link(cell).listens() {
+        if elsewhere.is_none() && !self.connector(cell).listens() {
             return Ok(());
         }
         let name = &cell.name;

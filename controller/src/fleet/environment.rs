@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use napbox_watchdog::control::PROXY_PORT;
+use napbox_protocol::control::PROXY_PORT;
 
 use super::{
     cell::{Cell, Role},

@@ -12,9 +12,9 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt, stream};
-use napbox_watchdog::{
+use napbox_protocol::{
     control::{ControlFile, Phase},
-    protocol::StopReason,
+    messages::StopReason,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;

@@ -1,19 +1,17 @@
 //! A handle to a named sandbox.
 
 use std::{
-    collections::BTreeSet,
-    io::{Read, Seek, SeekFrom},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use napbox_proxy::config::REFUSED;
-use napbox_watchdog::{
-    control::{self, ControlFile, DiskUse},
-    protocol::{Reply, Request},
+use napbox_protocol::{
+    control::{ControlFile, DiskUse},
+    files::Operation,
+    messages::{Request, VERSION},
 };
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, copy_bidirectional_with_sizes},
+    io::{AsyncRead, AsyncWrite, copy_bidirectional_with_sizes},
     net::TcpListener,
     task::JoinSet,
 };
@@ -21,8 +19,10 @@ use tokio::{
 use super::{Fleet, Info, cell::Cell, home::SANDBOXES, kit::TEMPORARY};
 use crate::{
     error::{Error, ErrorKind, Result},
-    sandbox::{Allowance, Command, CommandId, Link, Output, Process, Started, Workspace, unexpected},
-    spec::{Network, Span, Spec, Timeout},
+    files::{Allowance, Counted, FileService, Files, HostFiles, HostFolders, Workspace},
+    link::{self, Command, CommandId, Link, Output, Process, Started, files::Outcome},
+    spec::{Network, Options, Span, Spec, Timeout},
+    streams::Chunks,
 };
 
 /// How often a call brings back a sandbox that keeps stopping under it.
@@ -74,9 +74,10 @@ impl Sandbox {
     /// The link as the record has it now, for calls that must not start the sandbox.
     pub(super) async fn current_link(&self) -> Result<Link> {
         let record = self.fleet.read_record(&self.name).await?;
+        let protocol = record.container.as_ref().map_or(VERSION, |container| container.protocol);
         let container = record.container.map(|container| container.id).unwrap_or_default();
         let control = self.fleet.home().path(SANDBOXES, &self.name).join("control");
-        Ok(self.fleet.link_to(control, &container))
+        Ok(self.fleet.connector_to(control, &container, protocol).into_link())
     }
 
     /// Its name.
@@ -115,20 +116,45 @@ impl Sandbox {
         self.fleet.remove(&self.name).await
     }
 
-    /// Its files. These calls work while it is stopped, and do not start it.
+    /// Its files, on any path.
+    pub fn files(&self) -> Files {
+        Files::new(self.clone())
+    }
+
+    /// Its workspace on this host, with blocking calls that do not start it.
     pub fn workspace(&self) -> Result<Workspace> {
+        self.host_files(false).map(Workspace::new)
+    }
+
+    pub(crate) async fn keep_variables(&self, changes: &Options) -> Result<()> {
+        self.fleet.keep_variables(self, changes).await
+    }
+
+    fn host_files(&self, with_home: bool) -> Result<HostFiles> {
         let folder = self.fleet.home().path(SANDBOXES, &self.name);
         let known = self.known();
         let borrowed = known.spec.workspace.clone();
-        let mut counted = vec![folder.join("workspace"), folder.join("home")];
+        let mut own = vec![folder.join("workspace"), folder.join("home")];
         if let Some((cell, _)) = &known.running {
-            counted.extend(TEMPORARY.map(|temporary| cell.kit().join(temporary.part)));
+            own.extend(TEMPORARY.map(|temporary| cell.kit().join(temporary.part)));
         }
-        let path = borrowed.clone().unwrap_or_else(|| folder.join("workspace"));
-        let allowance =
-            Allowance::new(folder, counted, borrowed, known.spec.disk.as_bytes(), self.fleet.keep_free());
+        let workspace = borrowed.clone().unwrap_or_else(|| folder.join("workspace"));
+        let home = with_home.then(|| folder.join("home"));
+        let control = folder.join("control");
+        let counted = Counted {
+            folder,
+            control,
+            own,
+            borrowed,
+            limit: known.spec.disk.as_bytes(),
+            keep_free: self.fleet.keep_free(),
+        };
         let link = known.running.as_ref().map(|(_, link)| link.clone());
-        Workspace::of_sandbox(path, link, Some(allowance))
+        HostFiles::open(
+            HostFolders { workspace, home, quota: Some(Arc::new(Allowance::new(counted))) },
+            &known.spec,
+            link,
+        )
     }
 
     /// Runs a command to its end, and collects its output. Dropping the future cancels it.
@@ -140,7 +166,10 @@ impl Sandbox {
     pub async fn spawn(&self, command: Command) -> Result<Process> {
         self.fleet.check_required(&self.known().spec)?;
         let is_filtered = self.known().spec.network == Network::Filtered;
-        if is_filtered && self.link().is_some_and(|link| !link.proxy_listens()) {
+        if is_filtered
+            && let Some(cell) = self.cell()
+            && self.fleet.lacks_proxy(&cell).await?
+        {
             Box::pin(self.fleet.restore_proxy(&self.name)).await?;
         }
         let Started { process, hard_left } = self.reach(|link| start(link, &command, &self.fleet)).await?;
@@ -157,19 +186,14 @@ impl Sandbox {
         Ok(process)
     }
 
-    /// Starts a command only if the sandbox is running.
-    pub(crate) async fn spawn_if_running(&self, command: &Command) -> Result<Option<Process>> {
-        let Some(link) = self.link() else { return Ok(None) };
-        Ok(start(link, command, &self.fleet).await?.map(|started| started.process))
-    }
-
     /// Starts a command that nobody has to read. [`Self::logs`] and [`Self::kill`] reach it from any process.
     pub async fn detach(&self, mut command: Command) -> Result<CommandId> {
         if command.input.is_some() {
             return Err(Error::invalid("a detached command takes no input")
                 .fix("write it to a file in the workspace"));
         }
-        (command.launch.detached, command.launch.stdin) = (true, false);
+        command.launch.detached = true;
+        command.launch.stdin = false;
         Ok(self.spawn(command).await?.id())
     }
 
@@ -180,16 +204,7 @@ impl Sandbox {
 
     /// Connects to a port on the sandbox's loopback, whatever its network is.
     pub async fn connect(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
-        let connect = |link: Link| async move {
-            match link.ask(&Request::Connect(port)).await? {
-                Some((Reply::Done, connection)) => Ok(connection.into_stream().ok()),
-                Some((Reply::Stopping | Reply::Unsupported, _)) | None => Ok(None),
-                Some((other, _)) => Err(unexpected(&other)),
-            }
-        };
-        let (stream, early) = self.reach(connect).await?;
-        let (reader, writer) = stream.into_split();
-        Ok(tokio::io::join(AsyncReadExt::chain(std::io::Cursor::new(early), reader), writer))
+        Ok(self.reach(|link| async move { link.open(&Request::Connect(port)).await }).await?.into_stream())
     }
 
     /// Carries each connection that `listener` accepts to a port of the sandbox's, until the future is dropped.
@@ -235,30 +250,24 @@ impl Sandbox {
     }
 }
 
-/// Starts a command, and has it say at its end which hosts the proxy refused meanwhile: most programs show
-/// only "403".
+#[async_trait::async_trait]
+impl FileService for Sandbox {
+    async fn call(&self, operation: Operation, input: Option<Chunks>) -> Result<Outcome> {
+        if let Some(host) = self.on_host(&operation) {
+            return host.call(operation, input, &self.fleet.account).await;
+        }
+        let connection = self.reach(|link| async move { link.open(&Request::Files(None)).await }).await?;
+        link::files::call(connection, operation, input, &self.fleet.account).await
+    }
+
+    fn on_host(&self, operation: &Operation) -> Option<HostFiles> {
+        self.host_files(true).ok().filter(|host| host.view.can_serve(operation))
+    }
+}
+
 pub(super) async fn start(link: Link, command: &Command, fleet: &Fleet) -> Result<Option<Started>> {
-    const SHOWN: usize = 5;
-    const MAX_LOG: u64 = 128 << 10;
-    let folder = link.proxy_folder();
-    let notices = fleet.notices.clone();
-    let before =
-        folder.exists().then(|| folder.join(REFUSED).metadata().map_or(0, |metadata| metadata.len()));
     let Some(mut started) = Process::start(&link, command).await? else { return Ok(None) };
     started.process.account = fleet.account.clone();
-    started.process.epilogue = before.map(|before| -> Box<dyn FnOnce() + Send + Sync> {
-        Box::new(move || {
-            let mut log = String::new();
-            if let Ok(mut file) = control::open(&folder.join(REFUSED)) {
-                let _ = file
-                    .seek(SeekFrom::Start(before))
-                    .and_then(|_| file.take(MAX_LOG).read_to_string(&mut log));
-            }
-            BTreeSet::from_iter(log.lines())
-                .into_iter()
-                .take(SHOWN)
-                .for_each(|refusal| notices.warn(refusal));
-        })
-    });
+    started.process.notices = Some(fleet.notices.clone());
     Ok(Some(started))
 }

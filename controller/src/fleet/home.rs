@@ -18,9 +18,10 @@ use super::{
     random_id,
 };
 use crate::{
-    error::{Doing, Error, Result, blocking},
-    sandbox::remove_tree,
+    error::{Doing, Error, Result},
+    files::remove_tree,
     spec::{Size, check_name},
+    streams::blocking,
 };
 
 pub(crate) const SANDBOXES: &str = "sandboxes";

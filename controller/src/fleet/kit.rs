@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use napbox_files::{At, Copier};
+
 use super::{
     Fleet,
     cell::{Cell, Provisions, Role},
@@ -14,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Doing, Result},
-    sandbox::{Copier, Purpose, open_folder, remove_tree},
+    files::{open_folder, remove_tree},
     spec::{HOME, Isolation, Language, Network, Source},
 };
 
@@ -169,8 +171,8 @@ pub(super) fn stock(cell: &Cell, installs: &[PathBuf]) -> Result<()> {
     for install in installs {
         let from = open_folder(install)?;
         for part in ["python", "node_modules"].map(Path::new).into_iter().filter(|part| from.exists(part)) {
-            Copier { purpose: Purpose::Sharing, ..Copier::default() }
-                .copy(&from, part, &into, part)
+            Copier { shares_files: true, ..Copier::default() }
+                .copy(At { folder: &from, name: part }, At { folder: &into, name: part })
                 .doing("link", install)?;
         }
     }

@@ -1,6 +1,6 @@
 //! Memory, CPU, pids and disk: whether this host can give what is asked, and whether the kernel enforces it.
 
-use napbox_watchdog::control::{CgroupLimits, ControlFile};
+use napbox_protocol::messages::CgroupLimits;
 
 use super::{Fleet, cell::Cell, owner::Owner};
 use crate::{
@@ -85,13 +85,13 @@ impl Fleet {
 
     /// Whether the limits are in force, by what the watchdog has read from its cgroup. An engine may accept them and
     /// apply none, which is an error unless `no_limits` is set.
-    pub(super) async fn confirm_limits(&self, cell: &Cell) -> Result<bool> {
+    pub(super) async fn confirm_limits(&self, cell: &Cell, found: CgroupLimits) -> Result<bool> {
         let Some(asked) = self.limits(&cell.spec).await? else { return Ok(false) };
         // Another runtime keeps the host's cgroup to itself.
         let shows_cgroup = cell.spec.isolation != Isolation::Gvisor && cell.spec.oci_runtime.is_none();
-        let Some(found) = CgroupLimits::load(&cell.container_control()).ok().filter(|_| shows_cgroup) else {
+        if !shows_cgroup {
             return Ok(true);
-        };
+        }
         let ignored = ignored(if cell.is_microvm() { asked.with_vmm() } else { asked }, found);
         if ignored.is_empty() || self.settings().no_limits {
             return Ok(ignored.is_empty());

@@ -7,9 +7,9 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use napbox_watchdog::{
+use napbox_protocol::{
     control::{ControlFile, DiskUse, Phase, wall_clock},
-    protocol::{Request, Status, StopReason},
+    messages::{Request, Status, StopReason},
 };
 use serde::{Deserialize, Serialize};
 
@@ -88,12 +88,7 @@ impl Info {
 }
 
 pub(super) fn what_runs(status: &Status) -> Vec<String> {
-    status
-        .commands
-        .iter()
-        .map(|(info, _)| info.label.clone())
-        .chain(status.strangers.iter().cloned())
-        .collect()
+    status.commands.iter().map(|it| it.info.label.clone()).chain(status.strangers.iter().cloned()).collect()
 }
 
 pub(super) fn timestamp(since_epoch: Duration) -> String {
@@ -186,8 +181,8 @@ impl Fleet {
         };
         let answer = match &cell {
             Some(cell) => self.link(cell).status_after(&Request::Status).await,
-            None if info.problem.is_some() && self.link_to(control.clone(), "").listens() => {
-                self.link_to(control.clone(), "").status_after(&Request::Status).await
+            None if info.problem.is_some() && self.connector_to(control.clone(), "", 2).listens() => {
+                self.connector_to(control.clone(), "", 2).into_link().status_after(&Request::Status).await
             }
             None => Ok(None),
         };

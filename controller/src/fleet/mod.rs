@@ -11,10 +11,12 @@ mod cell;
 mod checkpoints;
 mod commands;
 mod commit;
+mod connector;
 mod create;
 mod engine_check;
 mod environment;
 mod events;
+mod exchange;
 mod handle;
 mod home;
 mod host_network;
@@ -31,6 +33,7 @@ mod pool;
 mod proxy;
 mod rebuild;
 mod record;
+mod relay;
 mod remove;
 mod restore;
 mod runtimes;
@@ -70,7 +73,7 @@ use crate::{
     engine::Engine,
     error::Result,
     notice::{Notice, Notices},
-    sandbox::{Link, Wires},
+    run::{Ran, Run, Runner, Running, Stage},
     settings::Settings,
     spec::Spec,
 };
@@ -96,7 +99,7 @@ pub struct Fleet {
 struct Shared {
     settings: Settings,
     home: Home,
-    wires: Arc<Wires>,
+    relays: Arc<relay::Relays>,
     /// The spares that this process holds, which it need not ask.
     held: Mutex<HashSet<String>>,
     housekeeper: OnceLock<tokio_util::task::AbortOnDropHandle<()>>,
@@ -114,9 +117,14 @@ impl Fleet {
     pub fn open(settings: Settings) -> Result<Self> {
         let home = Home::open(&settings.home)?;
         let engine = Engine::new(settings.engine.clone(), home.root().join("engine.json"));
-        let wires = Arc::new(Wires::new(settings.transport));
-        let shared =
-            Arc::new(Shared { settings, home, wires, held: Mutex::default(), housekeeper: OnceLock::new() });
+
+        let shared = Arc::new(Shared {
+            settings,
+            home,
+            relays: Arc::default(),
+            held: Mutex::default(),
+            housekeeper: OnceLock::new(),
+        });
         let fleet = Self::from_parts(shared, engine);
         fleet.start_housekeeping();
         Ok(fleet)
@@ -128,7 +136,7 @@ impl Fleet {
 
     /// Sends warnings and progress to `listener`. Without one they go to `tracing`.
     pub fn with_notices(self, listener: impl Fn(Notice<'_>) + Send + Sync + 'static) -> Self {
-        self.with_listener(Notices(Arc::new(listener)))
+        self.with_listener(Notices::new(listener))
     }
 
     pub(crate) fn with_listener(self, notices: Notices) -> Self {
@@ -169,18 +177,50 @@ impl Fleet {
         &self.engine
     }
 
-    fn link_to(&self, control: PathBuf, container: &str) -> Link {
-        Link {
-            wires: self.shared.wires.clone(),
+    fn connector_to(&self, control: PathBuf, container: &str, protocol: u16) -> connector::EngineConnector {
+        connector::EngineConnector {
+            relays: self.shared.relays.clone(),
+            transport: self.settings().transport,
             engine: self.engine.clone(),
-            control: control.into(),
+            control,
             container: container.into(),
+            protocol,
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn for_request(
+        &self,
+        account: Account,
+        listener: impl Fn(Notice<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        Self { account, ..self.clone().with_notices(listener) }
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn sandbox_folder(&self, name: &str) -> Result<PathBuf> {
+        self.home().sandbox(name)
+    }
+
+    /// Runs to the end, and collects the output.
+    pub async fn run(&self, run: Run) -> Result<Ran> {
+        let mut running = self.start(run).await?;
+        let output = running.collect().await?;
+        Ok(Ran { output, fetched: running.finish().await? })
+    }
+
+    /// Starts a run, to stream its output. Getting images and packages does not count against its timeout.
+    pub async fn start(&self, run: Run) -> Result<Running> {
+        self.stage(run).await?.start().await
+    }
+
+    /// Readies a run's sandbox and input files, and does not start it yet.
+    pub async fn stage(&self, run: Run) -> Result<Stage> {
+        Runner { fleet: self.clone() }.stage(run).await
+    }
+
     pub(crate) fn default_spec(&self) -> Spec {
-        let Settings { idle, lifetime, isolation, emulate_microvm, .. } = *self.settings();
-        Spec { isolation, emulated: emulate_microvm, ..Spec::new(idle, lifetime) }
+        self.settings().default_spec()
     }
 
     fn scope_filter(&self) -> String {

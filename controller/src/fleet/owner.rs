@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use napbox_watchdog::control::WATCHDOG_ID;
+use napbox_protocol::control::WATCHDOG_ID;
 use rustix::process::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
@@ -78,8 +78,8 @@ impl Owner {
     }
 
     /// The ids that the caller has to give files to. Only root has to, and only root can.
-    pub fn on_host(self) -> Option<(u32, u32)> {
-        geteuid().is_root().then_some((self.uid, self.gid))
+    pub fn on_host(self) -> Option<napbox_protocol::settings::Ids> {
+        geteuid().is_root().then_some(napbox_protocol::settings::Ids { uid: self.uid, gid: self.gid })
     }
 }
 

@@ -22,7 +22,8 @@ use super::{
 };
 use crate::{
     error::{Doing, Result},
-    sandbox::{Command, remove_tree},
+    files::remove_tree,
+    link::Command,
     spec::{Manager, Package, Runtime, Spec, WORKSPACE},
 };
 
@@ -222,6 +223,15 @@ impl Fleet {
             self.build(image.clone(), layer, &reference).await
         };
         Ok(Image { base: image.base.clone(), ..self.image_or(&reference, Box::pin(build)).await? })
+    }
+
+    /// Makes an image of a container's files, which a sweep removes once nothing uses it. Returns its id.
+    pub(super) async fn keep_root(&self, container: &str) -> Result<String> {
+        let key = random_id();
+        write_public(&self.home().prepare(PACKAGES, &format!("{IMAGE_STAMP}{key}"))?, "", 0o644)?;
+        let reference = custom_reference(&key);
+        self.commit(container, &reference, Vec::new()).await?;
+        Ok(self.pulled(&reference).await?.id)
     }
 
     /// Removes the image that a cache entry stands for, if any. Returns whether the entry can go.

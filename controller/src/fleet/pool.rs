@@ -3,11 +3,11 @@
 //! Each is a folder under `spares`, and a claim is a connection that its watchdog has accepted. When that
 //! connection closes, for whatever reason, the watchdog kills the run and wipes the sandbox.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::PoisonError, time::Duration};
+use std::{collections::BTreeSet, sync::PoisonError, time::Duration};
 
-use napbox_watchdog::{
+use napbox_protocol::{
     control::Phase,
-    protocol::{Reply, Request, When},
+    messages::{Reply, Request, When},
 };
 
 use super::{
@@ -22,8 +22,10 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    sandbox::{Command, Connection, Link, Process, Workspace},
+    files::{FileService, Files},
+    link::{self, Answer, Command, Connection, Link, Process, files::Outcome},
     spec::{Isolation, Network, Options, Runtime, Size, Source, Spec, Timeout},
+    streams::Chunks,
 };
 
 /// No sandbox's name starts so. A pooled name is `_ROLE-KEY-ID`.
@@ -38,7 +40,7 @@ pub(crate) struct Lease {
     fleet: Fleet,
     name: String,
     link: Link,
-    borrowed: Option<PathBuf>,
+    container: String,
     /// Keeps a sweep away from the folder of a sandbox that is used once.
     lock: Option<Lock>,
     _claim: Connection,
@@ -55,13 +57,12 @@ impl Lease {
         started.map(|started| started.process).ok_or_else(gone)
     }
 
-    /// The user's own folder, if that is the workspace.
-    pub fn host_workspace(&self) -> Result<Option<Workspace>> {
-        self.borrowed.clone().map(Workspace::at).transpose()
+    pub fn files(&self) -> Files {
+        Files::new(LeasedFiles { link: self.link.clone(), account: self.fleet.account.clone() })
     }
 
     pub fn container(&self) -> &str {
-        &self.link.container
+        &self.container
     }
 
     /// Ends the claim. A sandbox that is used once is gone by the time this returns.
@@ -69,6 +70,25 @@ impl Lease {
         let Some(_lock) = self.lock.take() else { return Ok(()) };
         self.fleet.engine().remove(self.container()).await?;
         self.fleet.home().discard(&self.fleet.home().path(SPARES, &self.name)).await
+    }
+}
+
+struct LeasedFiles {
+    link: Link,
+    account: crate::budget::Account,
+}
+
+#[async_trait::async_trait]
+impl FileService for LeasedFiles {
+    async fn call(
+        &self,
+        operation: napbox_protocol::files::Operation,
+        input: Option<Chunks>,
+    ) -> Result<Outcome> {
+        let connection = self.link.open(&Request::Files(None)).await?;
+        let connection =
+            connection.ok_or_else(|| Error::new(ErrorKind::Lost, "the run's sandbox has stopped"))?;
+        link::files::call(connection, operation, input, &self.account).await
     }
 }
 
@@ -93,12 +113,16 @@ impl Fleet {
         self.shared.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn spare_link(&self, name: &str) -> Link {
+    pub(super) fn spare_link(&self, name: &str) -> super::connector::EngineConnector {
         let role = Role::ALL
             .iter()
             .find(|role| name[1..].starts_with(role.as_str()))
             .map_or("", |role| role.as_str());
-        self.link_to(self.home().path(SPARES, name).join("control"), &self.container_name(name, role))
+        self.connector_to(
+            self.home().path(SPARES, name).join("control"),
+            &self.container_name(name, role),
+            napbox_protocol::messages::VERSION,
+        )
     }
 
     /// A clean sandbox with exactly these options: a warm one if there is one, unless `fresh`.
@@ -137,9 +161,9 @@ impl Fleet {
         let family = format!("{PREFIX}{}-{key}", Role::Spare);
         for name in self.home().names(SPARES).iter().filter(|name| !fresh && name.starts_with(&family)) {
             if let Some(hold) = Hold::take(self, name)
-                && let Ok(Some(lease)) = self.claim(name, &spec, Some(hold)).await
+                && let Ok(Some(lease)) = self.claim(name, Some(hold)).await
             {
-                if spec.network != Network::Filtered || lease.link.proxy_listens() || !lease.link.listens() {
+                if spec.network != Network::Filtered || !lease.link.has_lost_proxy().await? {
                     return Ok(lease);
                 }
                 // Its proxy has died.
@@ -174,7 +198,8 @@ impl Fleet {
             if let Some(_lock) = self.home().try_lock(SPARES, &name)?
                 && let link = self.spare_link(&name)
                 && link.has_left()
-                && (matches!(link.phase(), Some(Phase::Stopped(_))) || !link.answers().await)
+                && (matches!(link.phase(), Some(Phase::Stopped(_)))
+                    || !link.clone().into_link().answers().await)
             {
                 if link.phase().is_none() {
                     self.engine().remove(&link.container).await?;
@@ -201,7 +226,7 @@ impl Fleet {
         let (Some(_lock), link) = (self.home().try_lock(SPARES, name)?, self.spare_link(name)) else {
             return Ok(false);
         };
-        if link.status_after(&Request::Stop(When::NotBusy)).await?.is_some() {
+        if link.clone().into_link().status_after(&Request::Stop(When::NotBusy)).await?.is_some() {
             return Ok(false);
         }
         self.engine().remove(&link.container).await?;
@@ -230,7 +255,7 @@ impl Fleet {
                 Error::new(ErrorKind::NotStarted, "the sandbox stopped as soon as it started")
                     .fix("raise --idle")
             };
-            let lease = self.claim(&name, &cell.spec, None).await?.ok_or_else(stopped)?;
+            let lease = self.claim(&name, None).await?.ok_or_else(stopped)?;
             Ok((cell, lease))
         };
         match launched.await {
@@ -247,17 +272,20 @@ impl Fleet {
     }
 
     /// The creator comes with no `hold`: nobody else is served before it, whoever is asking.
-    async fn claim(&self, name: &str, spec: &Spec, hold: Option<Hold>) -> Result<Option<Lease>> {
-        let link = self.spare_link(name);
-        let Some((Reply::Done, claim)) = link.ask(&Request::Claim { creator: hold.is_none() }).await? else {
+    async fn claim(&self, name: &str, hold: Option<Hold>) -> Result<Option<Lease>> {
+        let container = self.spare_link(name).container;
+        let link = self.spare_link(name).into_link();
+        let Some(Answer { reply: Reply::Done, connection: claim }) =
+            link.ask(&Request::Claim { creator: hold.is_none() }).await?
+        else {
             return Ok(None);
         };
-        let borrowed = spec.workspace.clone();
+
         Ok(Some(Lease {
             fleet: self.clone(),
             name: name.into(),
             link,
-            borrowed,
+            container,
             lock: None,
             _claim: claim,
             _hold: hold.or_else(|| Hold::take(self, name)),

@@ -2,13 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
 
+use napbox_protocol::control::{self, LIFELINE, PROXY, SOCKET, WATCHDOG_ID};
 use napbox_proxy::{
     config::{AUTHORITY, CONFIG, Config, PRIVATE, SHARED},
     rules::Rules,
-};
-use napbox_watchdog::{
-    control::{self, LIFELINE, PROXY, SOCKET, WATCHDOG_ID},
-    protocol::Request,
 };
 
 use super::{
@@ -120,13 +117,13 @@ impl Fleet {
         })
     }
 
-    pub(super) fn lacks_proxy(&self, cell: &Cell) -> bool {
-        cell.spec.network == Network::Filtered && !self.link(cell).proxy_listens()
+    pub(super) async fn lacks_proxy(&self, cell: &Cell) -> Result<bool> {
+        Ok(cell.spec.network == Network::Filtered && self.container_link(cell).has_lost_proxy().await?)
     }
 
     /// Gives a running sandbox a new proxy if its own has died. The caller holds the sandbox's lock.
     pub(super) async fn replace_dead_proxy(&self, cell: &Cell) -> Result<()> {
-        if !self.lacks_proxy(cell) || self.link(cell).status_after(&Request::Status).await?.is_none() {
+        if !self.lacks_proxy(cell).await? {
             return Ok(());
         }
         self.check_engine(cell).await?;
@@ -136,14 +133,10 @@ impl Fleet {
             self.scope_filter(),
         ];
         for old in self.engine().list(labels.into()).await? {
-            // Where sockets do not cross the mount, a live proxy cannot be heard from here.
-            if old.running && !self.link(cell).listens() {
-                return Ok(());
-            }
             self.engine().remove(&old.id).await?;
         }
         self.start_proxy(cell).await?;
-        self.link_to(cell.container_control(), &cell.container.id).ask(&Request::Reload).await?;
+        self.configure(cell, Vec::new()).await?;
         self.notices.warn(format!("the proxy of {} had died, and was started again", cell.name));
         Ok(())
     }

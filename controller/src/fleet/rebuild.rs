@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use napbox_watchdog::protocol::{Request, Status, When};
+use napbox_protocol::messages::{Request, Status, When};
 
 use super::{
     Fleet,

@@ -1,6 +1,6 @@
 //! `stop` and `rm`.
 
-use napbox_watchdog::protocol::When;
+use napbox_protocol::messages::When;
 
 use super::{
     Fleet, NAME_LABEL, ROLE_LABEL,

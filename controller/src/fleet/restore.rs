@@ -11,8 +11,9 @@ use super::{
     record::Record,
 };
 use crate::{
-    error::{Doing, Error, ErrorKind, Result, blocking},
+    error::{Doing, Error, ErrorKind, Result},
     spec::{Options, Spec},
+    streams::blocking,
 };
 
 /// In a sandbox's folder: the key of the checkpoint that it was made from.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use napbox_watchdog::control::wall_clock;
+use napbox_protocol::control::wall_clock;
 
 use super::{
     Fleet,

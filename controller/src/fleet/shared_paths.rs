@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use cap_fs_ext::DirExt;
 use cap_std::fs::MetadataExt;
-use napbox_watchdog::control::PinnedMount;
+use napbox_protocol::settings::PinnedMount;
 
 use super::Fleet;
 use crate::{
     error::{Doing, Error, ErrorKind, Result},
-    sandbox::{open_folder, split},
+    files::open_folder,
     spec::{Isolation, Options, Spec, WORKSPACE, WORKSPACE_ALIAS},
 };
 
@@ -32,7 +32,7 @@ impl Fleet {
 
     fn real_path(&self, path: &Path) -> Result<PathBuf> {
         let real = path.canonicalize().doing("use", path).map_err(|error| error.fix("make it first"))?;
-        if self.confined && !self.is_in_policy(&real) {
+        if self.confined && !self.settings().policy_allows(&real) {
             let message = format!("this server's policy does not allow the host path {}", path.display());
             return Err(
                 Error::new(ErrorKind::Forbidden, message).fix("have the operator change policy_paths")
@@ -47,14 +47,6 @@ impl Fleet {
             return Err(Error::invalid(message).fix("share a narrower folder, or move NAPBOX_HOME"));
         }
         Ok(real)
-    }
-
-    /// Whether a path that is free of symlinks is one that a server's client may have mounted.
-    pub(crate) fn is_in_policy(&self, real: &Path) -> bool {
-        self.settings()
-            .policy_paths
-            .iter()
-            .any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root)))
     }
 
     /// A client with a writable mount could swap a folder for a symlink just as the engine follows its path. So the
@@ -89,7 +81,8 @@ impl Fleet {
 
 /// Follows no symlink on the way.
 fn inode_of(path: &Path) -> Result<u64> {
-    let (parent, name) = split(path);
+    let parent = napbox_files::paths::parent(path);
+    let name = napbox_files::paths::name(path);
     let mut folder = open_folder(Path::new("/"))?;
     for part in parent.iter().skip(1) {
         folder = folder.open_dir_nofollow(part).doing("use", path)?;

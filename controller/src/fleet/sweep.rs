@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
-use napbox_watchdog::protocol::{Request, When};
+use napbox_protocol::messages::{Request, When};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -114,7 +114,8 @@ impl Fleet {
             let Ok(Stored::Whole(record)) = Record::load(&self.home().path(SANDBOXES, name)) else {
                 return None;
             };
-            self.cell(name, &record).filter(|cell| cell.container.has_expired() && self.link(cell).has_left())
+            self.cell(name, &record)
+                .filter(|cell| cell.container.has_expired() && self.connector(cell).has_left())
         };
         for name in self.home().names(SANDBOXES).iter().filter(|name| expired(name).is_some()).take(most) {
             if let (Ok(Some(_lock)), Some(cell)) = (self.home().try_lock(SANDBOXES, name), expired(name))
@@ -273,7 +274,7 @@ impl Sweeper<'_> {
         let fleet = self.fleet;
         let Some(_lock) = fleet.home().try_lock(SPARES, name)? else { return Ok(()) };
         if containers.iter().any(|listed| listed.running && !listed.is_proxy())
-            || fleet.spare_link(name).answers().await
+            || fleet.spare_link(name).into_link().answers().await
         {
             return Ok(());
         }

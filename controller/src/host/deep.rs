@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use napbox_watchdog::protocol::StopReason;
+use napbox_protocol::messages::StopReason;
 
 use super::doctor::{Check, Verdict};
 use crate::{
     error::Result,
     fleet::{Fleet, State},
-    sandbox::Command,
+    link::Command,
     spec::{Options, Runtime, Size, Timeout},
 };
 

@@ -186,7 +186,9 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
             return Ok(());
         };
         let kind = if traits.is_err() { ErrorKind::EngineUnavailable } else { ErrorKind::LimitsUnavailable };
-        Err(Error { kind, message: fault.detail, fix: fault.fix })
+        let mut error = Error::new(kind, fault.detail);
+        error.fix = fault.fix;
+        Err(error)
     }
 
     /// The official base where a registry answers, and otherwise one made from the host's Debian mirror.

@@ -1,24 +1,22 @@
-//! `napbox mcp`: the library as tools for a model, on standard input and output.
+//! `napbox mcp`: the service as tools for a model, on standard input and output.
 
+mod arguments;
 mod render;
 
-use std::time::Duration;
+use std::{convert::Infallible, fmt::Display, time::Duration};
 
 use rmcp::{
     RoleServer, ServerHandler, ServiceExt,
     handler::server::wrapper::Parameters,
     model::{CallToolResult, Implementation, ProgressNotificationParam, ServerCapabilities, ServerConfig},
-    schemars::{self, JsonSchema},
     service::RequestContext,
     tool, tool_handler, tool_router,
 };
-use serde::Deserialize;
 
+use self::arguments::{ListFiles, ReadFile, RunCode, RunCommand, WriteFile};
 use crate::{
-    Code, Command, Error, ErrorKind, Fleet, Language, Options, Place, Result, Run, Runtime, Workspace,
-    api::{Policy, Warnings},
-    error::blocking,
-    fleet::Mode,
+    Code, Command, Error, ErrorKind, Files, Fleet, Language, Place, Ran, Result, Run, Runtime,
+    service::{Creation, Guarded, Intent, Local, Policy, Quota, Service, if_found, wire::Warnings},
 };
 
 /// The model's sandboxes are kept apart from the user's own, which may have mounts and networks.
@@ -28,144 +26,87 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(50);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-struct Tools(Fleet);
-
-/// What both kinds of run take.
-#[derive(Deserialize, JsonSchema)]
-struct Needs {
-    /// Packages to install first, such as "numpy" or "lodash@4". A prefix of pip:, npm: or system: picks the manager.
-    #[serde(default)]
-    packages: Vec<String>,
-    /// Hosts that the code may reach over HTTP and HTTPS, such as "*.example.com". By default there is no network.
-    /// A named sandbox keeps its list until another is given.
-    #[serde(default)]
-    allow_hosts: Vec<String>,
-    /// An image with more tools: "media" has ffmpeg and libvips, "browser" has Chromium and Playwright.
-    runtime: Option<String>,
-    /// Seconds until it is killed.
-    timeout_seconds: Option<u32>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct RunCode {
-    /// The source. Print what you want to see.
-    code: String,
-    /// "python" (the default), "node" for JavaScript, "bun" or "deno" for TypeScript, or "bash".
-    language: Option<String>,
-    /// The name of a sandbox in which files, packages and environment variables are kept between calls; a program's own
-    /// variables never are. It keeps the runtime of its first use. With no name, nothing is kept.
-    sandbox: Option<String>,
-    /// Files that the code writes and that you want back, such as "plot.png". Pictures come back as images.
-    #[serde(default)]
-    outputs: Vec<String>,
-    #[serde(flatten)]
-    needs: Needs,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct RunCommand {
-    /// The sandbox's name. It is created on first use, with Python, Node.js, git and curl.
-    sandbox: String,
-    /// A line for sh, run in /workspace.
-    command: String,
-    #[serde(flatten)]
-    needs: Needs,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ListFiles {
-    #[serde(flatten)]
-    at: Location,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct Location {
-    /// The sandbox's name.
-    sandbox: String,
-    /// A path relative to /workspace. By default, /workspace itself.
-    #[serde(default)]
-    path: String,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ReadFile {
-    #[serde(flatten)]
-    at: Location,
-    /// How many bytes of a text file to skip, to read on where the last call stopped.
-    #[serde(default)]
-    offset: u64,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct WriteFile {
-    #[serde(flatten)]
-    at: Location,
-    /// The text that replaces the file's contents.
-    content: String,
-}
-
-impl Needs {
-    fn apply(self, run: Run) -> Result<Run> {
-        let options = Options {
-            install: self.packages.iter().map(|package| package.parse()).collect::<Result<_>>()?,
-            allow: self
-                .allow_hosts
-                .iter()
-                .map(|host| host.parse().map_err(Error::invalid))
-                .collect::<Result<_>>()?,
-            runtime: self.runtime.map(|runtime| runtime.parse()).transpose()?.or(run.options.runtime),
-            ..Options::new()
-        };
-        let timeout = self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()));
-        Ok(timeout
-            .into_iter()
-            .fold(run.options(options), |run, timeout| run.with(|command| command.timeout(timeout))))
-    }
+struct Tools {
+    service: Guarded<Local>,
 }
 
 impl Tools {
-    fn policy(&self) -> Policy<'_> {
-        Policy { fleet: &self.0, trusted: false }
+    /// The service for one call, whose warnings go to `warnings`.
+    fn warning_to(&self, warnings: &Warnings) -> Guarded<Local> {
+        let fleet = self.service.inner.0.clone().with_notices(warnings.listener());
+        Guarded { inner: Local(fleet), ..self.service.clone() }
     }
 
     async fn run(&self, run: Result<Run>, context: RequestContext<RoleServer>) -> CallToolResult {
-        let (fleet, warnings) = Warnings::of(&self.0);
-        let ran = async {
-            let (run, _reservation) = self.policy().run(run?).await?;
-            fleet.run(run.with(|it| it.max_output(render::COLLECTED).cancel_on(context.ct.clone()))).await
+        let warnings = Warnings::default();
+        let to_the_end = async {
+            let run =
+                run?.with(|command| command.max_output(render::COLLECTED).cancel_on(context.ct.clone()));
+            let mut execution = self.warning_to(&warnings).start(run).await?;
+            let output = execution.collect().await?;
+            let ran = Ran { output, fetched: execution.finish().await? };
+            Ok(render::ran(&ran, &warnings.take()))
         };
-        let ran = tokio::select! {
-            ran = ran => ran,
+        tokio::select! {
+            blocks = to_the_end => render::result(blocks),
             never = report_progress(&context) => match never {},
-        };
-        render::result(ran.map(|ran| render::ran(&ran, &warnings.take())))
+        }
     }
 
-    async fn files(
+    async fn with_files(
         &self,
         sandbox: &str,
-        work: impl FnOnce(Workspace) -> Result<render::Blocks> + Send + 'static,
+        work: impl AsyncFnOnce(Files) -> Result<render::Blocks>,
     ) -> CallToolResult {
-        let done = async {
-            let workspace = self
-                .0
-                .sandbox(sandbox)
-                .await
-                .map_err(|error| error.fix("write a file or run a command in it first"))?
-                .workspace()?;
-            blocking(move || work(workspace)).await
+        let warnings = Warnings::default();
+        let files = self.warning_to(&warnings).files(sandbox).await.map_err(|error| match error.kind {
+            ErrorKind::NotFound => error.fix("write a file or run a command in it first"),
+            _ => error,
+        });
+        let blocks = match files {
+            Ok(files) => work(files).await,
+            Err(error) => Err(error),
         };
-        render::result(done.await)
+        render::result(
+            blocks.map(|blocks| {
+                [blocks, warnings.take().into_iter().flat_map(render::text).collect()].concat()
+            }),
+        )
+    }
+
+    async fn code_run(&self, arguments: RunCode) -> Result<Run> {
+        let language = match arguments.language {
+            Some(name) => {
+                name.to_lowercase().replace("javascript", "node").replace("typescript", "bun").parse()?
+            }
+            None => Language::Python,
+        };
+        let mut run = Run::code(Code::new(arguments.code).language(language));
+        if let Some(name) = arguments.sandbox {
+            // A new one gets what run_command would give it, so that the two tools can share it.
+            if Runtime::NodePython.languages().contains(&language)
+                && !self.service.names().await?.contains(&name)
+            {
+                run.options.runtime = Some(Runtime::NodePython);
+            }
+            run.place = Place::Named(name);
+        }
+        for path in arguments.outputs {
+            run = run.fetch(path);
+        }
+        arguments.needs.apply(run)
+    }
+
+    async fn create_if_missing(&self, name: &str) -> Result<()> {
+        if if_found(self.service.spec(name).await)?.is_none() {
+            self.service.converge(name, Intent::Create(Creation::default())).await?;
+        }
+        Ok(())
     }
 }
 
 /// Says that a call is still under way, if the client has asked to be told.
-async fn report_progress(context: &RequestContext<RoleServer>) -> std::convert::Infallible {
+async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
     let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
     let began = std::time::Instant::now();
     loop {
@@ -177,110 +118,90 @@ async fn report_progress(context: &RequestContext<RoleServer>) -> std::convert::
 
 #[tool_router]
 impl Tools {
-    #[tool(
-        description = "Run Python, JavaScript, TypeScript or Bash code in an isolated sandbox, and return its output and exit code. \
-        There is no network unless hosts are allowed, but packages can always be installed. The timeout is 30 seconds by default."
-    )]
+    #[tool(description = "Run Python, JavaScript, TypeScript or Bash code in an isolated sandbox, and \
+        return its output and exit code. There is no network unless hosts are allowed, but packages \
+        can always be installed. The timeout is 30 seconds by default.")]
     async fn run_code(
         &self,
-        Parameters(it): Parameters<RunCode>,
+        Parameters(arguments): Parameters<RunCode>,
         context: RequestContext<RoleServer>,
     ) -> CallToolResult {
-        let run = || {
-            let language: Option<Language> = it
-                .language
-                .map(|name| {
-                    name.to_lowercase().replace("javascript", "node").replace("typescript", "bun").parse()
-                })
-                .transpose()?;
-            let mut run = Run::code(Code::new(it.code).language(language.unwrap_or(Language::Python)));
-            if let Some(name) = it.sandbox {
-                // A new one gets what run_command would give it, so that the two tools can share it.
-                let is_general = !matches!(language, Some(Language::Bun | Language::Deno))
-                    && !self.0.sandbox_names().contains(&name);
-                (run.options.runtime, run.place) =
-                    (is_general.then_some(Runtime::NodePython), Place::Named(name));
-            }
-            it.needs.apply(it.outputs.into_iter().fold(run, Run::fetch))
-        };
-        self.run(run(), context).await
+        self.run(self.code_run(arguments).await, context).await
     }
 
-    #[tool(
-        description = "Run a shell command in a named sandbox, and return its output and exit code. Files in /workspace and $HOME \
-        are kept between calls, and a process started with & lives on. The timeout is 50 seconds by default."
-    )]
+    #[tool(description = "Run a shell command in a named sandbox, and return its output and exit code. \
+        Files in /workspace and $HOME are kept between calls, and a process started with & lives on. \
+        The timeout is 50 seconds by default.")]
     async fn run_command(
         &self,
-        Parameters(it): Parameters<RunCommand>,
+        Parameters(arguments): Parameters<RunCommand>,
         context: RequestContext<RoleServer>,
     ) -> CallToolResult {
-        let timeout = self.0.settings().policy_timeout.min(COMMAND_TIMEOUT.into());
-        self.run(
-            it.needs.apply(
-                Run::command(Command::shell(it.command).timeout(timeout)).place(Place::Named(it.sandbox)),
-            ),
-            context,
-        )
-        .await
+        let timeout = self.service.inner.0.settings().policy_timeout.min(COMMAND_TIMEOUT.into());
+        let command = Command::shell(arguments.command).timeout(timeout);
+        let run = Run::command(command).place(Place::Named(arguments.sandbox));
+        self.run(arguments.needs.apply(run), context).await
     }
 
     #[tool(
-        description = "Read a file from a sandbox's workspace. A picture comes back as an image, and long text in parts.",
+        description = "Read a file of a sandbox's. A picture comes back as an image, and long text in parts.",
         annotations(read_only_hint = true)
     )]
     async fn read_file(&self, Parameters(ReadFile { at, offset }): Parameters<ReadFile>) -> CallToolResult {
-        self.files(&at.sandbox, move |files| render::file(files.open(&at.path)?, &at.path, offset)).await
+        self.with_files(&at.sandbox, async |files| render::file(&files, &at.path, offset).await).await
     }
 
-    #[tool(
-        description = "Write a text file in a sandbox's workspace, making missing folders. The sandbox is created on first use."
-    )]
+    #[tool(description = "Write a text file in a sandbox, making missing folders. The sandbox is \
+        created on first use.")]
     async fn write_file(
         &self,
         Parameters(WriteFile { at, content }): Parameters<WriteFile>,
     ) -> CallToolResult {
-        let ready = async {
-            if self.0.sandbox(&at.sandbox).await.is_err_and(|error| error.kind == ErrorKind::NotFound) {
-                let _reservation = self.policy().room_for(&at.sandbox)?;
-                self.0
-                    .converge(&at.sandbox, &self.policy().options(Options::new())?, Mode::Amend, false)
-                    .await?;
-            }
-            Ok(())
-        };
-        if let Err(error) = ready.await {
+        if let Err(error) = self.create_if_missing(&at.sandbox).await {
             return render::result(Err(error));
         }
-        self.files(&at.sandbox, move |files| {
-            files.write(&at.path, &content).map(|()| render::text(format!("Wrote {} bytes.", content.len())))
-        })
-        .await
+        let write = async |files: Files| {
+            files.write(&at.path, &content).await?;
+            Ok(render::text(format!("Wrote {} bytes.", content.len())))
+        };
+        self.with_files(&at.sandbox, write).await
     }
 
-    #[tool(description = "List a folder of a sandbox's workspace.", annotations(read_only_hint = true))]
-    async fn list_files(&self, Parameters(ListFiles { at }): Parameters<ListFiles>) -> CallToolResult {
-        self.files(&at.sandbox, move |files| Ok(render::listing(&files.list(&at.path)?))).await
+    #[tool(
+        description = "List a folder of a sandbox's, or find files by a glob.",
+        annotations(read_only_hint = true)
+    )]
+    async fn list_files(&self, Parameters(ListFiles { at, glob }): Parameters<ListFiles>) -> CallToolResult {
+        let list = async |files: Files| match &glob {
+            Some(glob) => Ok(render::listing(&files.glob(&at.path, glob).await?, "Nothing matches.")),
+            None => Ok(render::listing(&files.list(&at.path).await?, "The folder is empty.")),
+        };
+        self.with_files(&at.sandbox, list).await
     }
 }
 
 #[tool_handler]
 impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
+        let instructions = "Sandboxes for running code. They stop by themselves when idle, and come back \
+            with their files when next used.";
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("napbox", env!("CARGO_PKG_VERSION")))
-            .with_instructions("Sandboxes for running code. They stop by themselves when idle, and come back with their files when next used.")
+            .with_instructions(instructions)
     }
+}
+
+fn session_failed(cause: impl Display) -> Error {
+    Error::invalid(format!("the MCP session failed: {cause}")).fix("have an MCP client start this")
 }
 
 /// Serves one client until it closes standard input.
 pub async fn serve(fleet: &Fleet) -> Result<()> {
-    let failed = |error: &dyn std::fmt::Display| {
-        Error::invalid(format!("the MCP session failed: {error}")).fix("have an MCP client start this")
+    let service = Guarded {
+        inner: Local(fleet.confined_tenant(TENANT)?),
+        policy: Some(Policy(fleet.settings().clone().into())),
+        quota: Quota::new(fleet.settings()),
     };
-    let service = Tools(fleet.confined_tenant(TENANT)?)
-        .serve(rmcp::transport::stdio())
-        .await
-        .map_err(|error| failed(&error))?;
-    service.waiting().await.map(drop).map_err(|error| failed(&error))
+    let session = Tools { service }.serve(rmcp::transport::stdio()).await.map_err(session_failed)?;
+    session.waiting().await.map(drop).map_err(session_failed)
 }

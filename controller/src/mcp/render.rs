@@ -1,14 +1,10 @@
 //! Results as a model can best use them: short, and with pictures as images.
 
-use std::{
-    fs::File,
-    io::{Read, Seek, SeekFrom},
-};
-
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rmcp::model::{CallToolResult, ContentBlock};
+use tokio::io::AsyncReadExt;
 
-use crate::{Entry, EntryKind, Ran, Result, Size, error::Doing, sandbox::whole_characters};
+use crate::{Entry, EntryKind, Files, Ran, Result, Size, error::Doing, link::whole_characters};
 
 /// How much of each stream is kept, from both its ends.
 pub const COLLECTED: Size = Size::bytes(SHOWN as u64);
@@ -111,11 +107,10 @@ pub fn ran(Ran { output, fetched }: &Ran, warnings: &[String]) -> Blocks {
     text(parts.join("\n")).into_iter().chain(files).collect()
 }
 
-pub fn file(mut file: File, path: &str, offset: u64) -> Result<Blocks> {
+pub async fn file(files: &Files, path: &str, offset: u64) -> Result<Blocks> {
     let mut bytes = Vec::new();
-    file.seek(SeekFrom::Start(offset))
-        .and_then(|_| (&file).take(MAX_IMAGE as u64 + 1).read_to_end(&mut bytes))
-        .doing("read", path.as_ref())?;
+    let mut start = files.reader(path, offset).await?.take(MAX_IMAGE as u64 + 1);
+    start.read_to_end(&mut bytes).await.doing("read", path.as_ref())?;
     if let Some(block) = binary(&bytes) {
         return Ok(vec![block]);
     }
@@ -128,14 +123,14 @@ pub fn file(mut file: File, path: &str, offset: u64) -> Result<Blocks> {
     Ok(text(format!("{}{more}", String::from_utf8_lossy(&bytes[..shown]))))
 }
 
-pub fn listing(entries: &[Entry]) -> Blocks {
+pub fn listing(entries: &[Entry], if_none: &str) -> Blocks {
     let line = |entry: &Entry| match (entry.kind, &entry.target) {
-        (EntryKind::Folder, _) => format!("{}/", entry.name),
-        (_, Some(target)) => format!("{} -> {target}", entry.name),
-        _ => format!("{} ({} bytes)", entry.name, entry.size),
+        (EntryKind::Folder, _) => format!("{}/", entry.path),
+        (_, Some(target)) => format!("{} -> {target}", entry.path),
+        _ => format!("{} ({} bytes)", entry.path, entry.size),
     };
     text(if entries.is_empty() {
-        "The folder is empty.".into()
+        if_none.into()
     } else {
         cut(&entries.iter().map(line).collect::<Vec<_>>().join("\n"))
     })

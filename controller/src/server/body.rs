@@ -1,6 +1,6 @@
 //! Reading a JSON body. The memory that it will take is charged before it is read.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
 use futures_util::StreamExt;
@@ -9,8 +9,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     MAX_BODY,
+    caller::Caller,
     http::{Answer, Failure, announced_length},
-    tenants::Tenant,
 };
 use crate::{Error, ErrorKind, Result, budget::Account};
 
@@ -32,8 +32,8 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _state: &S) -> Answer<Self> {
-        let tenant = request.extensions().get::<Arc<Tenant>>();
-        let account = tenant.map(|tenant| tenant.fleet.account.clone()).unwrap_or_default();
+        let caller = request.extensions().get::<Caller>();
+        let account = caller.map(|caller| caller.account.clone()).unwrap_or_default();
         // isol8 sends a file as a list of numbers, which its reader takes a byte at a time.
         let counts_numbers = !request.uri().path().starts_with("/execute");
         let bytes = read(request, &account).await?;

@@ -1,25 +1,28 @@
 //! Responses, and extractors whose refusals are such errors.
 
-use std::io::{self, Write};
+use std::{io::Write, time::Duration};
 
 use axum::{
     Json,
-    body::{Bytes, HttpBody},
+    body::{Body, BodyDataStream, Bytes, HttpBody},
     extract::{self, FromRequestParts},
     http::{HeaderValue, StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
+use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 
-pub use super::body::Body;
-use crate::{Error, ErrorKind, budget::Account, error::on_own_thread};
+use crate::{
+    Error, ErrorKind,
+    budget::Account,
+    streams::{self, Chunks},
+};
 
 const LONGEST_MESSAGE: usize = 12_000;
-/// How much of a large answer is made ready at a time.
-const PIECE: usize = 64 << 10;
+/// How long a body that is no longer wanted is read on.
+const LINGER: Duration = Duration::from_secs(2);
 
 pub type Answer<T> = Result<T, Failure>;
 
@@ -30,9 +33,9 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         use ErrorKind as Kind;
         let status = match error.kind {
-            Kind::InvalidInput | Kind::OutsideWorkspace => StatusCode::BAD_REQUEST,
+            Kind::InvalidInput | Kind::OutsideWorkspace | Kind::IsAFolder => StatusCode::BAD_REQUEST,
             Kind::Unauthorized => StatusCode::UNAUTHORIZED,
-            Kind::Forbidden => StatusCode::FORBIDDEN,
+            Kind::Forbidden | Kind::PermissionDenied => StatusCode::FORBIDDEN,
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::Busy | Kind::Lost => StatusCode::CONFLICT,
             Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
@@ -54,11 +57,11 @@ impl From<Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let Self(status, error) = self;
+        let Self(status, mut error) = self;
         // A message may quote the request, which may be huge.
-        let message = error.message.chars().take(LONGEST_MESSAGE).collect();
-        let error =
-            Error { message, fix: error.fix.map(|fix| fix.chars().take(LONGEST_MESSAGE).collect()), ..error };
+        for text in std::iter::once(&mut error.message).chain(&mut error.fix) {
+            *text = text.chars().take(LONGEST_MESSAGE).collect();
+        }
         let mut body = json!(error);
         body["error"] = error.to_string().into();
         let mut response = (status, Json(body)).into_response();
@@ -78,7 +81,8 @@ pub fn with_error_responses(mut document: Value) -> Value {
     let failure = json!({ "description": "An error", "content": { "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } } });
     let paths = document["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());
     for operation in paths.filter_map(Value::as_object_mut).flat_map(|methods| methods.values_mut()) {
-        (operation["responses"]["4XX"], operation["responses"]["5XX"]) = (failure.clone(), failure.clone());
+        operation["responses"]["4XX"] = failure.clone();
+        operation["responses"]["5XX"] = failure.clone();
     }
     document
 }
@@ -102,47 +106,47 @@ pub fn holding(response: Response, account: Account) -> Response {
         .extend(length.filter(|length| *length > 0).map(|length| (header::CONTENT_LENGTH, length.into())));
     let body =
         body.map_frame(move |frame| frame.map_data(|bytes| Bytes::from_owner(Held(bytes, account.clone()))));
-    Response::from_parts(head, axum::body::Body::new(body))
+    Response::from_parts(head, Body::new(body))
 }
 
-/// The sending end of a body that a thread writes.
-pub struct Chunks(pub mpsc::Sender<io::Result<Bytes>>);
-
-impl Write for Chunks {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let piece = &bytes[..bytes.len().min(16 * PIECE)];
-        self.0.blocking_send(Ok(Bytes::copy_from_slice(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(piece.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// A stream that ends in an error cuts the connection, so that it cannot pass for whole.
+pub fn download(body: Body) -> Response {
+    ([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response()
 }
 
-/// A response whose chunks come from another task. An error cuts the connection, so that it cannot pass for whole.
-pub fn chunked(content_type: &'static str) -> (mpsc::Sender<io::Result<Bytes>>, Response) {
-    let (sender, mut receiver) = mpsc::channel(2);
-    let body = axum::body::Body::from_stream(futures_util::stream::poll_fn(move |context| {
-        receiver.poll_recv(context)
-    }));
-    (sender, ([(header::CONTENT_TYPE, content_type)], body).into_response())
-}
+/// A request's body. What is left when it is dropped is read and thrown away for a moment: many clients
+/// read no answer until they have sent all, and would only see a broken pipe.
+pub fn body_chunks(body: Body) -> Chunks {
+    struct Lingering(Option<BodyDataStream>);
 
-/// Writes `value` as JSON a piece at a time, as escaping can make it six times as large.
-pub fn json_in_pieces(value: impl Serialize + Send + 'static, sender: mpsc::Sender<io::Result<Bytes>>) {
-    let sink = Chunks(sender.clone());
-    let write = move || {
-        let mut sink = io::BufWriter::with_capacity(PIECE, sink);
-        let written =
-            serde_json::to_writer(&mut sink, &value).map_err(io::Error::from).and_then(|()| sink.flush());
-        written.map_err(|error| Error::io("send the answer", &error))
-    };
-    tokio::spawn(async move {
-        if let Err(error) = on_own_thread(write).await {
-            let _ = sender.send(Err(io::Error::other(error))).await;
+    impl Drop for Lingering {
+        fn drop(&mut self) {
+            if let Some(rest) = self.0.take().filter(|rest| !rest.is_end_stream()) {
+                tokio::spawn(tokio::time::timeout(
+                    LINGER,
+                    rest.take_while(|it| std::future::ready(it.is_ok())).count(),
+                ));
+            }
         }
+    }
+
+    let chunks = stream::unfold(Lingering(Some(body.into_data_stream())), async |mut body| {
+        let Some(chunk) = body.0.as_mut()?.next().await else {
+            body.0 = None;
+            return None;
+        };
+        Some((chunk.map_err(|error| Error::invalid(format!("the upload was cut short: {error}"))), body))
     });
+    chunks.boxed()
+}
+
+/// `value` as JSON, a piece at a time, as escaping can make it six times as large.
+pub fn json_in_pieces(value: impl Serialize + Send + 'static) -> Chunks {
+    streams::from_writer(move |sink| {
+        let written =
+            serde_json::to_writer(&mut *sink, &value).map_err(Into::into).and_then(|()| sink.flush());
+        written.map_err(|error| Error::io("send the answer", &error))
+    })
 }
 
 /// An answer that may be large, which it is only if the request has been charged for it.
@@ -150,9 +154,7 @@ pub fn json_answer(value: impl Serialize + Send + 'static, account: &Account) ->
     if account.held() == 0 {
         return Json(value).into_response();
     }
-    let (sender, response) = chunked("application/json");
-    json_in_pieces(value, sender);
-    response
+    ([(header::CONTENT_TYPE, "application/json")], Body::from_stream(json_in_pieces(value))).into_response()
 }
 
 pub fn announced_length(headers: &header::HeaderMap) -> Option<u64> {

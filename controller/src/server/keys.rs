@@ -51,8 +51,9 @@ pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<Strin
     Ok(named)
 }
 
-fn located(error: Error, place: &str) -> Error {
-    Error { message: format!("{place}: {}", error.message), ..error }
+fn located(mut error: Error, place: &str) -> Error {
+    error.message = format!("{place}: {}", error.message);
+    error
 }
 
 fn add(named: &mut BTreeMap<String, String>, entry: &Entry<'_>) -> Result<()> {
@@ -61,8 +62,11 @@ fn add(named: &mut BTreeMap<String, String>, entry: &Entry<'_>) -> Result<()> {
             .fix("make one with `openssl rand -hex 24`"));
     }
     let name = entry.name.map_or_else(|| format!("key-{}", digest([entry.key])), String::from);
-    check_name(&name)
-        .map_err(|error| Error { message: "its first word is not a valid name".into(), ..error })?;
+    // The message must not repeat the word, which may be a key that was put in the wrong place.
+    if let Err(mut error) = check_name(&name) {
+        error.message = "its first word is not a valid name".into();
+        return Err(error);
+    }
     if named.insert(entry.key.into(), name.clone()).is_some_and(|other| other != name) {
         return Err(Error::invalid("the key is listed under another name too").fix("keep one"));
     }

@@ -1,61 +1,84 @@
-//! `/metrics`, in Prometheus's text format.
+//! `/metrics`, for Prometheus.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Write,
-    sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use axum::{
-    Extension,
     extract::{MatchedPath, Request, State},
+    http::header,
     middleware::Next,
-    response::Response,
+    response::{IntoResponse, Response},
+};
+use prometheus_client::{
+    encoding::{EncodeLabelSet, text::encode},
+    metrics::{
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
 };
 
-use super::{Server, tenants::Caller};
+use super::{Server, caller::Caller, http::Answer};
+use crate::Error;
 
-/// Requests and their total time, by route and status.
-#[derive(Default)]
-pub struct Metrics(Mutex<BTreeMap<(String, u16), (u64, Duration)>>);
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Served {
+    route: String,
+    status: u16,
+}
+
+pub struct Metrics {
+    request_seconds: Family<Served, Histogram>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        // From a millisecond to about a minute.
+        Self {
+            request_seconds: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.001, 4.0, 9))
+            }),
+        }
+    }
+}
 
 pub async fn count(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     // The pattern, not the path, so that clients cannot make the table grow.
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
     let began = Instant::now();
     let response = next.run(request).await;
-    let mut table = server.metrics.0.lock().unwrap_or_else(PoisonError::into_inner);
-    let (count, time) = table.entry((route, response.status().as_u16())).or_default();
-    (*count, *time) = (*count + 1, *time + began.elapsed());
+    let served = Served { route, status: response.status().as_u16() };
+    server.metrics.request_seconds.get_or_create(&served).observe(began.elapsed().as_secs_f64());
     response
 }
 
 /// The request figures are the whole server's; the rest are the calling key's.
-pub async fn show(State(server): State<Arc<Server>>, Extension(tenant): Caller) -> String {
-    let listed = tenant.fleet.list().await;
-    let mut text = String::from("# TYPE napbox_request_seconds summary\n");
-    for ((route, status), (count, time)) in
-        server.metrics.0.lock().unwrap_or_else(PoisonError::into_inner).iter()
-    {
-        let labels = format!("{{route=\"{route}\",status=\"{status}\"}}");
-        let _ = writeln!(
-            text,
-            "napbox_request_seconds_count{labels} {count}\nnapbox_request_seconds_sum{labels} {}",
-            time.as_secs_f64()
-        );
-    }
-    let _ = writeln!(text, "# TYPE napbox_engine_up gauge\nnapbox_engine_up {}", u8::from(listed.is_ok()));
-    let _ = writeln!(
-        text,
-        "# TYPE napbox_requests_held gauge\nnapbox_requests_held{{key=\"{}\"}} {}",
-        tenant.name,
-        tenant.load()
-    );
-    text.push_str("# TYPE napbox_sandboxes gauge\n");
+pub async fn show(State(server): State<Arc<Server>>, caller: Caller) -> Answer<Response> {
+    let listed = caller.fleet().list().await;
+    let engine_up = Gauge::<i64>::default();
+    engine_up.set(listed.is_ok().into());
+    let held = Gauge::<i64>::default();
+    held.set(caller.tenant.quota.load().try_into().unwrap_or(i64::MAX));
+    let sandboxes = Family::<[(&str, &str); 1], Gauge>::default();
     for state in crate::State::ALL {
         let count = listed.iter().flatten().filter(|info| info.state == *state).count();
-        let _ = writeln!(text, "napbox_sandboxes{{key=\"{}\",state=\"{state}\"}} {count}", tenant.name);
+        sandboxes.get_or_create(&[("state", state.as_str())]).set(count.try_into().unwrap_or(i64::MAX));
     }
-    text
+
+    let mut registry = Registry::with_prefix("napbox");
+    registry.register(
+        "request_seconds",
+        "Time until a request is answered",
+        server.metrics.request_seconds.clone(),
+    );
+    registry.register("engine_up", "Whether the engine answers", engine_up);
+    let of_key = registry.sub_registry_with_label(("key".into(), caller.tenant.name.clone().into()));
+    of_key.register("requests_held", "Requests that run or wait", held);
+    of_key.register("sandboxes", "Named sandboxes", sandboxes);
+    let mut text = String::new();
+    encode(&mut text, &registry)
+        .map_err(|error| Error::io("write the metrics", &std::io::Error::other(error)))?;
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
 }

@@ -1,6 +1,7 @@
 //! `napbox serve`: the library over HTTP, as napbox's own API under `/v1` and as isol8's.
 
 mod body;
+mod caller;
 mod checkpoints;
 mod commands;
 mod connections;
@@ -9,6 +10,7 @@ mod http;
 mod isol8;
 mod keys;
 mod metrics;
+mod pause;
 mod sandboxes;
 mod streams;
 mod tenants;
@@ -38,8 +40,15 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use self::{metrics::Metrics, tenants::Tenants};
-use crate::{CancellationToken, Error, ErrorKind, Result, Settings, Size, error::Doing};
+use self::{
+    metrics::Metrics,
+    tenants::{Audience, Tenants},
+};
+use crate::{
+    CancellationToken, Error, ErrorKind, Result, Settings, Size,
+    error::Doing,
+    service::wire::{Encoding, StreamEvent},
+};
 
 /// The most that a JSON body may hold. Files and archives stream, and have limits of their own.
 const MAX_BODY: Size = Size::mib(64);
@@ -75,7 +84,11 @@ struct Server {
 type Api = OpenApiRouter<Arc<Server>>;
 
 #[derive(OpenApi)]
-#[openapi(info(title = "napbox", description = "Sandboxes that stop themselves."), security(("key" = [])), components(schemas(crate::api::StreamEvent, crate::api::Encoding, Error)))]
+#[openapi(
+    info(title = "napbox", description = "Sandboxes that stop themselves."),
+    security(("key" = [])),
+    components(schemas(StreamEvent, Encoding, Error)),
+)]
 struct Document;
 
 fn router(server: Arc<Server>) -> Router {
@@ -101,7 +114,7 @@ fn router(server: Arc<Server>) -> Router {
                 Error::invalid("this route has no such method").fix("see /openapi.json"),
             )
         })
-        .layer(middleware::from_fn_with_state(server.clone(), tenants::authenticate))
+        .layer(middleware::from_fn_with_state(server.clone(), caller::authenticate))
         .route("/health", get(Json(json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }))))
         .layer(middleware::from_fn_with_state(server.clone(), metrics::count))
         .with_state(server)
@@ -114,7 +127,8 @@ pub async fn serve(
     settings: Settings,
     ready: impl FnOnce(&str),
 ) -> Result<()> {
-    let tenants = Tenants::open(keys, options.key_file.as_deref(), &settings, options.private)?;
+    let audience = if options.private { Audience::Operator } else { Audience::Clients };
+    let tenants = Tenants::open(keys, options.key_file.as_deref(), &settings, audience)?;
     let server = Arc::new(Server { tenants, metrics: Metrics::default() });
     let orphaned = if options.private { client_gone() } else { CancellationToken::new() };
     let stop = stop_signal(options.private, orphaned.child_token())?;

@@ -1,23 +1,26 @@
 //! `/v1/sandboxes` and `/v1/capabilities`.
 
 use axum::{
-    Extension, Json,
+    Json,
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::{
     Api,
-    http::{Answer, Body, Path, Query},
-    tenants::Caller,
+    body::Body,
+    caller::Caller,
+    http::{Answer, Path, Query},
 };
 use crate::{
-    Capability, Created, Info, Options, Outcome, Result,
-    api::{Converged, Warnings},
-    fleet::Overwrite,
+    Capability, Info, Options, Outcome,
+    service::{
+        Creation, Intent, Service,
+        wire::{Converged, Named, Touched},
+    },
 };
 
 pub fn routes() -> Api {
@@ -26,12 +29,18 @@ pub fn routes() -> Api {
         .routes(routes!(create, update, inspect, remove))
         .routes(routes!(touch))
         .routes(routes!(stop))
+        .routes(routes!(fork))
         .routes(routes!(capabilities))
+}
+
+async fn converge(caller: &Caller, name: &str, intent: Intent) -> Answer<Json<Converged>> {
+    let converged = caller.service.converge(name, intent).await?;
+    Ok(Json(Converged { warnings: caller.warnings.take(), ..converged }))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct How {
+struct Creating {
     /// Stop what runs, if a new container is needed.
     force: Option<bool>,
     /// Delete any sandbox of that name first, workspace and all.
@@ -42,123 +51,118 @@ struct How {
     temporary: Option<bool>,
 }
 
+/// Get a running sandbox that meets or exceeds the options, reusing the one of that name if it can.
+#[utoipa::path(
+    put, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job"), Creating),
+    request_body = Options, responses((status = 200, description = "The sandbox", body = Converged)),
+)]
+async fn create(
+    caller: Caller,
+    Path(name): Path<String>,
+    Query(how): Query<Creating>,
+    Body(options): Body<Options>,
+) -> Answer<Json<Converged>> {
+    let temporary = how.temporary.unwrap_or(false);
+    let creation = Creation {
+        options,
+        force: how.force.unwrap_or(false),
+        replace: how.replace.unwrap_or(false),
+        from: how.from,
+        temporary,
+    };
+    let converged = converge(&caller, &name, Intent::Create(creation)).await?;
+    if temporary && converged.outcome == Outcome::Created {
+        caller.tenant.adopt_temporary(&name);
+    }
+    Ok(converged)
+}
+
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Force {
+struct Updating {
     /// Stop what runs, if a new container is needed.
     force: Option<bool>,
 }
 
-/// Finishes the change even if the client leaves, so that no container is left half made.
-pub async fn converged(
-    change: impl Future<Output = Result<Created>> + Send + 'static,
-    warnings: Warnings,
-) -> Answer<Json<Converged>> {
-    let created = tokio::spawn(change)
-        .await
-        .map_err(|error| crate::Error::new(crate::ErrorKind::Io, error.to_string()))??;
-    Ok(Json(Converged { warnings: warnings.take(), ..Converged::of(created).await? }))
-}
-
-/// Get a running sandbox that meets or exceeds the options, reusing the one of that name if it can.
-#[utoipa::path(put, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job"), How), request_body = Options, responses((status = 200, description = "The sandbox", body = Converged)))]
-async fn create(
-    Extension(tenant): Caller,
-    Path(name): Path<String>,
-    Query(how): Query<How>,
-    Body(options): Body<Options>,
-) -> Answer<Json<Converged>> {
-    let (force, replace, policy) =
-        (how.force.unwrap_or(false), how.replace.unwrap_or(false), tenant.policy());
-    let origin = how.from.as_deref().map(|tag| tenant.fleet.find_checkpoint(tag)).transpose()?;
-    let options = match origin {
-        Some(origin) => policy.options_over(options, origin.spec)?,
-        None if replace => policy.options(options)?,
-        None => policy.options_for(&name, options).await?,
-    };
-    let (ticket, (fleet, warnings)) =
-        (tenant.queue(Some(policy.room_for(tenant.own_name(&name)?)?)).await?, Warnings::of(&tenant.fleet));
-    let change = async move {
-        let _ticket = ticket;
-        let created = match how.from {
-            Some(tag) => fleet.restore_over(&name, &tag, &options, Overwrite { replace, force }).await,
-            None if replace => fleet.replace(&name, &options, force).await,
-            None if force => fleet.create_forcibly(&name, &options).await,
-            None => fleet.create(&name, &options).await,
-        }?;
-        if how.temporary == Some(true) && created.outcome == Outcome::Created {
-            tenant.adopt_temporary(&name)?;
-        }
-        Ok(created)
-    };
-    converged(change, warnings).await
-}
-
 /// Set exactly the options that are given.
-#[utoipa::path(patch, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job"), Force), request_body = Options, responses((status = 200, description = "The sandbox", body = Converged)))]
+#[utoipa::path(
+    patch, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job"), Updating),
+    request_body = Options, responses((status = 200, description = "The sandbox", body = Converged)),
+)]
 async fn update(
-    Extension(tenant): Caller,
+    caller: Caller,
     Path(name): Path<String>,
-    Query(Force { force }): Query<Force>,
+    Query(how): Query<Updating>,
     Body(options): Body<Options>,
 ) -> Answer<Json<Converged>> {
-    let options = tenant.policy().options_over(options, tenant.sandbox(&name).await?.spec())?;
-    let (ticket, (fleet, warnings)) = (tenant.queue(None).await?, Warnings::of(&tenant.fleet));
-    let change = async move {
-        let _ticket = ticket;
-        fleet.update(&name, &options, force.unwrap_or(false)).await
-    };
-    converged(change, warnings).await
+    converge(&caller, &name, Intent::Update { options, force: how.force.unwrap_or(false) }).await
+}
+
+/// Make the sandbox that the body names an independent copy of this one.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{name}/fork", params(("name" = String, Path, example = "job")),
+    request_body = Named, responses((status = 200, description = "The copy", body = Converged)),
+)]
+async fn fork(caller: Caller, Path(name): Path<String>, Body(new): Body<Named>) -> Answer<Json<Converged>> {
+    converge(&caller, &new.sandbox, Intent::Fork { of: name }).await
 }
 
 /// List the sandboxes, retired ones too.
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "The sandboxes", body = Vec<Info>)))]
-async fn list(Extension(tenant): Caller) -> Answer<Json<Vec<Info>>> {
-    Ok(Json(
-        tenant.fleet.list().await?.into_iter().filter(|info| tenant.own_name(&info.name).is_ok()).collect(),
-    ))
+async fn list(caller: Caller) -> Answer<Json<Vec<Info>>> {
+    Ok(Json(caller.service.list().await?))
 }
 
 /// Show one sandbox. This does not restart its idle clock.
-#[utoipa::path(get, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job")), responses((status = 200, description = "The sandbox", body = Info)))]
-async fn inspect(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<Json<Info>> {
-    Ok(Json(tenant.fleet.inspect(tenant.own_name(&name)?).await?))
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{name}", params(("name" = String, Path, example = "job")),
+    responses((status = 200, description = "The sandbox", body = Info)),
+)]
+async fn inspect(caller: Caller, Path(name): Path<String>) -> Answer<Json<Info>> {
+    Ok(Json(caller.service.inspect(&name).await?))
 }
 
 /// Remove a sandbox, with its workspace.
-#[utoipa::path(delete, path = "/v1/sandboxes/{name}", params(("name" = String, Path)), responses((status = 204, description = "It is gone")))]
-async fn remove(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<StatusCode> {
-    tenant.fleet.remove(tenant.own_name(&name)?).await?;
+#[utoipa::path(
+    delete, path = "/v1/sandboxes/{name}", params(("name" = String, Path)),
+    responses((status = 204, description = "It is gone")),
+)]
+async fn remove(caller: Caller, Path(name): Path<String>) -> Answer<StatusCode> {
+    caller.service.remove(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Serialize, ToSchema)]
-struct Touched {
-    warnings: Vec<String>,
-}
-
 /// Restart the idle clock, starting the sandbox again if it has stopped.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/touch", params(("name" = String, Path, example = "job")), responses((status = 204, description = "It runs"), (status = 200, description = "It runs, with warnings", body = Touched)))]
-async fn touch(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<Response> {
-    let (fleet, warnings) = Warnings::of(&tenant.fleet);
-    fleet.sandbox(tenant.own_name(&name)?).await?.touch().await?;
-    let warnings = warnings.take();
-    Ok(if warnings.is_empty() {
-        StatusCode::NO_CONTENT.into_response()
-    } else {
-        Json(Touched { warnings }).into_response()
-    })
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{name}/touch", params(("name" = String, Path, example = "job")),
+    responses(
+        (status = 204, description = "It runs"),
+        (status = 200, description = "It runs, with warnings", body = Touched),
+    ),
+)]
+async fn touch(caller: Caller, Path(name): Path<String>) -> Answer<Response> {
+    caller.service.touch(&name).await?;
+    let warnings = caller.warnings.take();
+    if warnings.is_empty() {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    Ok(Json(Touched { warnings }).into_response())
 }
 
 /// Stop a sandbox. Its files stay.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/stop", params(("name" = String, Path, example = "job")), responses((status = 204, description = "It has stopped")))]
-async fn stop(Extension(tenant): Caller, Path(name): Path<String>) -> Answer<StatusCode> {
-    tenant.fleet.stop(tenant.own_name(&name)?).await?;
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{name}/stop", params(("name" = String, Path, example = "job")),
+    responses((status = 204, description = "It has stopped")),
+)]
+async fn stop(caller: Caller, Path(name): Path<String>) -> Answer<StatusCode> {
+    caller.service.stop(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// What each isolation level offers on this host.
-#[utoipa::path(get, path = "/v1/capabilities", responses((status = 200, description = "The levels", body = Vec<Capability>)))]
-async fn capabilities(Extension(tenant): Caller) -> Answer<Json<Vec<Capability>>> {
-    Ok(Json(tenant.fleet.capabilities().await?))
+#[utoipa::path(
+    get, path = "/v1/capabilities", responses((status = 200, description = "The levels", body = Vec<Capability>)),
+)]
+async fn capabilities(caller: Caller) -> Answer<Json<Vec<Capability>>> {
+    Ok(Json(caller.service.capabilities().await?))
 }

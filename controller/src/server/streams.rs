@@ -10,16 +10,19 @@ use axum::{
 };
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
+use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{
-    http::json_in_pieces,
-    tenants::{Tenant, Ticket},
-};
+use super::{caller::Caller, http::json_in_pieces, tenants::Tenant};
 use crate::{
-    Event, Fetched, Process, Result, Running,
-    api::{Encoder, StreamEvent, Warnings},
-    code::transfer::in_base64,
+    Event, Fetched, Result,
+    run::in_base64,
+    service::{
+        Execution,
+        wire::{Encoder, StreamEvent},
+    },
 };
+
+const EVENT_STREAM: &str = "text/event-stream";
 
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -41,6 +44,11 @@ pub fn respond<T: Serialize + 'static>(
     send(items.map(move |item| frame(&item.unwrap_or_else(on_error))))
 }
 
+pub fn is_event_stream(response: &Response) -> bool {
+    response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == EVENT_STREAM)
+}
+
+/// axum's own would hold each event whole, and a run's files can be large.
 fn send(frames: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let kept_alive = stream! {
         let mut frames = std::pin::pin!(frames);
@@ -57,7 +65,7 @@ fn send(frames: impl Stream<Item = Bytes> + Send + 'static) -> Response {
             }
         }
     };
-    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    let headers = [(header::CONTENT_TYPE, EVENT_STREAM), (header::CACHE_CONTROL, "no-cache")];
     (headers, Body::from_stream(kept_alive)).into_response()
 }
 
@@ -81,70 +89,92 @@ struct FilesEvent {
     missing: BTreeMap<String, String>,
 }
 
-pub enum Streamed {
-    Command(Box<Process>),
-    Run(Box<Running>),
-}
-
-impl Streamed {
-    fn process(&mut self) -> &mut Process {
-        match self {
-            Self::Command(process) => process,
-            Self::Run(running) => running,
-        }
-    }
-}
-
 /// Keeps an input writable for as long as its stream lasts.
-struct OpenInput(Arc<Tenant>, String);
+struct OpenInput {
+    tenant: Arc<Tenant>,
+    token: String,
+}
 
 impl Drop for OpenInput {
     fn drop(&mut self) {
-        self.0.inputs().remove(&self.1);
+        self.tenant.inputs().remove(&self.token);
     }
 }
 
-/// The stream owns the process, so a client that disconnects drops it, and that cancels it.
-pub fn events(
-    tenant: Arc<Tenant>,
-    mut source: Streamed,
-    mut encoder: Encoder,
-    takes_input: bool,
-    (ticket, warnings): (Ticket, Warnings),
-) -> Response {
-    let open = source.process().input().filter(|_| takes_input).map(|input| {
-        let token = uuid::Uuid::new_v4().to_string();
-        tenant.inputs().insert(token.clone(), Arc::new(Some(input).into()));
-        OpenInput(tenant.clone(), token)
-    });
-    let frames = try_stream! {
-        let _ticket = ticket;
-        let input = open.as_ref().map(|open| open.1.clone());
-        let process = source.process();
-        yield frame(&StreamEvent::Start { id: process.id(), terminal: process.has_terminal(), input });
-        let mut exit = None;
-        while let Some(event) = process.next().await? {
-            for part in in_parts(event) {
-                for event in encoder.encode(part) {
-                    if let StreamEvent::Exit(_) = event { exit = Some(event) } else { yield frame(&event) }
+/// The answer that carries one execution. It owns that, so a client that disconnects cancels it.
+pub struct EventStream {
+    pub caller: Caller,
+    pub encoder: Encoder,
+    pub takes_input: bool,
+}
+
+impl EventStream {
+    pub fn respond(self, execution: Box<dyn Execution>) -> Response {
+        send(self.frames(std::future::ready(Ok(execution))))
+    }
+
+    /// For a run that may pause before it has started.
+    pub fn respond_with_pauses(
+        self,
+        start: impl Future<Output = Result<Box<dyn Execution>>> + Send + 'static,
+        mut pauses: UnboundedReceiver<String>,
+    ) -> Response {
+        let mut frames = Box::pin(self.frames(start));
+        send(stream! {
+            loop {
+                tokio::select! {
+                    Some(name) = pauses.recv() => yield frame(&StreamEvent::Paused { name }),
+                    next = frames.next() => match next {
+                        Some(bytes) => yield bytes,
+                        None => return,
+                    },
                 }
             }
-        }
-        if let Streamed::Run(running) = source {
-            let Fetched { files, missing } = running.finish().await?;
+        })
+    }
+
+    fn open_input(&self, execution: &mut dyn Execution) -> Option<OpenInput> {
+        let input = self.takes_input.then(|| execution.take_input())??;
+        let token = uuid::Uuid::new_v4().to_string();
+        self.caller.tenant.inputs().insert(token.clone(), Arc::new(Some(input).into()));
+        Some(OpenInput { tenant: self.caller.tenant.clone(), token })
+    }
+
+    fn frames(
+        mut self,
+        start: impl Future<Output = Result<Box<dyn Execution>>> + Send + 'static,
+    ) -> impl Stream<Item = Bytes> + Send + 'static {
+        let frames = try_stream! {
+            let mut execution = start.await?;
+            let open = self.open_input(&mut *execution);
+            let input = open.as_ref().map(|open| open.token.clone());
+            yield frame(&StreamEvent::Start { id: execution.id(), terminal: execution.has_terminal(), input });
+            // The exit comes last, after the files and the warnings.
+            let mut exit = None;
+            while let Some(event) = execution.next().await? {
+                for event in in_parts(event).into_iter().flat_map(|part| self.encoder.encode(part)) {
+                    match event {
+                        StreamEvent::Exit(_) => exit = Some(event),
+                        _ => yield frame(&event),
+                    }
+                }
+            }
+            let Fetched { files, missing } = execution.finish().await?;
             if !files.is_empty() || !missing.is_empty() {
-                let (sender, mut pieces) = tokio::sync::mpsc::channel(2);
-                json_in_pieces(FilesEvent { files, missing }, sender);
+                let mut pieces = json_in_pieces(FilesEvent { files, missing });
                 yield Bytes::from_static(b"data: ");
-                while let Some(Ok(piece)) = pieces.recv().await {
+                while let Some(Ok(piece)) = pieces.next().await {
                     yield piece;
                 }
                 yield Bytes::from_static(b"\n\n");
             }
-        }
-        for event in warnings.take().into_iter().map(|message| StreamEvent::Warning { message }).chain(exit) {
-            yield frame(&event);
-        }
-    };
-    send(frames.map(|frames: Result<Bytes>| frames.unwrap_or_else(|error| frame(&StreamEvent::Error(error)))))
+            for message in self.caller.warnings.take() {
+                yield frame(&StreamEvent::Warning { message });
+            }
+            if let Some(exit) = exit {
+                yield frame(&exit);
+            }
+        };
+        frames.map(|next: Result<Bytes>| next.unwrap_or_else(|error| frame(&StreamEvent::Error(error))))
+    }
 }

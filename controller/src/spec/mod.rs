@@ -1,9 +1,12 @@
 //! What a sandbox is asked to be, and whether an existing one will do. Pure: no I/O.
 
+#[cfg(feature = "cli")]
+pub(crate) mod bounds;
 mod options;
 mod package;
 pub(crate) mod reuse;
 mod runtime;
+pub(crate) mod table;
 mod units;
 mod words;
 
@@ -14,6 +17,7 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use napbox_protocol::control::{WORKSPACE, WORKSPACE_ALIAS};
 use napbox_proxy::rules::HostRule;
 use serde::{Deserialize, Serialize};
 
@@ -27,10 +31,6 @@ pub use self::{
 };
 use crate::error::{Error, ErrorKind, Result};
 
-/// The workspace, as commands see it.
-pub(crate) const WORKSPACE: &str = "/workspace";
-/// The same folder, under the name that other tools give it.
-pub(crate) const WORKSPACE_ALIAS: &str = "/sandbox";
 /// The commands' `$HOME`.
 pub(crate) const HOME: &str = "/home/sandbox";
 
@@ -38,6 +38,7 @@ pub(crate) const HOME: &str = "/home/sandbox";
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Source {
     /// One of napbox's own images.
     Runtime(Runtime),
@@ -210,18 +211,5 @@ impl Spec {
             return too_large(format!("a list has over {MOST_ENTRIES} entries"));
         }
         Ok(())
-    }
-
-    /// These defaults, with the settings and the workspace of a sandbox that exists.
-    pub(crate) fn with_settings_of(self, existing: &Self) -> Self {
-        Self {
-            idle: existing.idle,
-            lifetime: existing.lifetime,
-            grace: existing.grace,
-            env: existing.env.clone(),
-            labels: existing.labels.clone(),
-            workspace: existing.workspace.clone(),
-            ..self
-        }
     }
 }

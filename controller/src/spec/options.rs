@@ -1,6 +1,9 @@
 //! What a caller asks for: any part of a spec. The same type is the command line's flags and the API's JSON.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use napbox_proxy::rules::HostRule;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -176,7 +179,7 @@ impl Options {
     setters! {
         runtime: Runtime, image: String, memory: Size, cpus: Cpus, shm: Size, disk: Size, idle: Timeout,
         lifetime: Timeout, grace: Span, no_self_stop: bool, network: Network, read_only: bool, user: User,
-        workspace: PathBuf, isolation: Isolation,
+        workspace: PathBuf, isolation: Isolation, oci_runtime: String,
     }
 
     /// Sets the limit on processes and threads.
@@ -196,6 +199,41 @@ impl Options {
         self
     }
 
+    /// Removes a variable.
+    pub fn unset_env(mut self, name: impl Into<String>) -> Self {
+        self.unset_env.push(name.into());
+        self
+    }
+
+    /// Adds a label.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.push(Pair(key.into(), value.into()));
+        self
+    }
+
+    /// Adds a mount.
+    pub fn mount(mut self, mount: Mount) -> Self {
+        self.mounts.push(mount);
+        self
+    }
+
+    /// Adds a host that a filtered network may reach.
+    pub fn allow(mut self, rule: HostRule) -> Self {
+        self.allow.push(rule);
+        self
+    }
+
+    /// Adds a host that it may not reach.
+    pub fn deny(mut self, rule: HostRule) -> Self {
+        self.deny.push(rule);
+        self
+    }
+
+    /// Sets whether the sandbox must have hardware isolation.
+    pub fn require_isolation(self, require_isolation: bool) -> Self {
+        Self { require_isolation, ..self }
+    }
+
     /// Empties a list, before any values for it are laid over it.
     pub fn clear(mut self, list: List) -> Self {
         self.clear.push(list);
@@ -207,66 +245,118 @@ impl Options {
         self.image.clone().map(Source::Image).or(self.runtime.map(Source::Runtime))
     }
 
-    /// `base` with these options laid over it.
-    pub(crate) fn over(&self, mut base: Spec) -> Result<Spec> {
-        fn replaced<T: Clone + Ord>(base: &mut std::collections::BTreeSet<T>, given: &[T]) {
-            if !given.is_empty() {
-                *base = given.iter().cloned().collect();
-            }
-        }
-        if self.runtime.is_some() && self.image.is_some() {
+    pub(crate) fn has_rules(&self) -> bool {
+        !self.allow.is_empty() || !self.deny.is_empty()
+    }
+
+    /// `spec` with these options laid over it.
+    pub(crate) fn over(&self, mut spec: Spec) -> Result<Spec> {
+        // With every field named, an option that is not applied here does not compile.
+        let Self {
+            runtime,
+            image,
+            memory,
+            cpus,
+            pids,
+            shm,
+            disk,
+            idle,
+            lifetime,
+            grace,
+            no_self_stop,
+            network,
+            allow,
+            deny,
+            read_only,
+            user,
+            workspace,
+            mounts,
+            env,
+            unset_env,
+            labels,
+            install,
+            clear,
+            isolation,
+            oci_runtime,
+            require_isolation: _,
+        } = self;
+        if runtime.is_some() && image.is_some() {
             return Err(Error::invalid("both a runtime and an image are named").fix("keep one"));
         }
-        if self.runtime == Some(Runtime::Browser) && base.source.runtime() != self.runtime {
-            base.memory = base.memory.max(Size::gib(2));
-            (base.shm, base.pids) = (base.shm.max(Size::mib(512)), base.pids.max(1024));
+        if *runtime == Some(Runtime::Browser) && spec.source.runtime() != *runtime {
+            spec.memory = spec.memory.max(Size::gib(2));
+            spec.shm = spec.shm.max(Size::mib(512));
+            spec.pids = spec.pids.max(1024);
         }
-        for list in &self.clear {
-            match list {
-                List::Mount => base.mounts.clear(),
-                List::Allow => base.allow.clear(),
-                List::Deny => base.deny.clear(),
-                List::Install => base.packages.clear(),
-                List::Env => base.env.clear(),
-                List::Label => base.labels.clear(),
-            }
+        for list in clear {
+            list.clear_in(&mut spec);
         }
-        let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
-        let implied = (has_rules && base.network == Network::None).then_some(Network::Filtered);
-        base.network = self.network.or(implied).unwrap_or(base.network);
-        if base.network != Network::Filtered {
-            (base.allow, base.deny) = Default::default();
+
+        set(&mut spec.source, &self.source());
+        set(&mut spec.memory, memory);
+        set(&mut spec.cpus, cpus);
+        set(&mut spec.pids, pids);
+        set(&mut spec.shm, shm);
+        set(&mut spec.disk, disk);
+        set(&mut spec.idle, idle);
+        set(&mut spec.lifetime, lifetime);
+        set(&mut spec.grace, grace);
+        set(&mut spec.read_only, read_only);
+        set(&mut spec.user, user);
+        set(&mut spec.self_stop, &no_self_stop.map(|off| !off));
+        set(&mut spec.workspace, &workspace.clone().map(Some));
+        set(&mut spec.isolation, isolation);
+        if isolation.is_some() || oci_runtime.is_some() {
+            spec.oci_runtime.clone_from(oci_runtime);
         }
-        base.source = self.source().unwrap_or(base.source);
-        base.packages.retain(|package| package.fits(&base.source));
-        let packages: Vec<_> =
-            self.install.iter().map(|it| it.resolve(&base.source)).collect::<Result<_>>()?;
-        self.mounts.iter().try_for_each(Mount::check)?;
-        replaced(&mut base.packages, &packages);
-        replaced(&mut base.allow, &self.allow);
-        replaced(&mut base.deny, &self.deny);
-        replaced(&mut base.mounts, &self.mounts);
-        base.env.retain(|name, _| !self.unset_env.contains(name));
-        base.env.extend(as_map::collect(&self.env));
-        base.labels.extend(as_map::collect(&self.labels));
-        let spec = Spec {
-            memory: self.memory.unwrap_or(base.memory),
-            cpus: self.cpus.unwrap_or(base.cpus),
-            pids: self.pids.unwrap_or(base.pids),
-            shm: self.shm.unwrap_or(base.shm),
-            disk: self.disk.unwrap_or(base.disk),
-            idle: self.idle.unwrap_or(base.idle),
-            lifetime: self.lifetime.unwrap_or(base.lifetime),
-            grace: self.grace.unwrap_or(base.grace),
-            read_only: self.read_only.unwrap_or(base.read_only),
-            user: self.user.unwrap_or(base.user),
-            isolation: self.isolation.unwrap_or(base.isolation),
-            oci_runtime: self.oci_runtime.clone().or(base.oci_runtime.filter(|_| self.isolation.is_none())),
-            workspace: self.workspace.clone().or(base.workspace),
-            self_stop: self.no_self_stop.map_or(base.self_stop, |off| !off),
-            ..base
-        };
-        spec.check().map(|()| spec)
+
+        if self.has_rules() && spec.network == Network::None {
+            spec.network = Network::Filtered;
+        }
+        set(&mut spec.network, network);
+        if spec.network != Network::Filtered {
+            spec.allow.clear();
+            spec.deny.clear();
+        }
+        replace(&mut spec.allow, allow);
+        replace(&mut spec.deny, deny);
+
+        spec.packages.retain(|package| package.fits(&spec.source));
+        let packages: Vec<_> = install.iter().map(|it| it.resolve(&spec.source)).collect::<Result<_>>()?;
+        replace(&mut spec.packages, &packages);
+        mounts.iter().try_for_each(Mount::check)?;
+        replace(&mut spec.mounts, mounts);
+        spec.env.retain(|name, _| !unset_env.contains(name));
+        spec.env.extend(as_map::collect(env));
+        spec.labels.extend(as_map::collect(labels));
+
+        spec.check()?;
+        Ok(spec)
+    }
+}
+
+fn set<T: Clone>(field: &mut T, given: &Option<T>) {
+    if let Some(given) = given {
+        field.clone_from(given);
+    }
+}
+
+fn replace<T: Clone + Ord>(list: &mut BTreeSet<T>, given: &[T]) {
+    if !given.is_empty() {
+        *list = given.iter().cloned().collect();
+    }
+}
+
+impl List {
+    fn clear_in(self, spec: &mut Spec) {
+        match self {
+            Self::Mount => spec.mounts.clear(),
+            Self::Allow => spec.allow.clear(),
+            Self::Deny => spec.deny.clear(),
+            Self::Install => spec.packages.clear(),
+            Self::Env => spec.env.clear(),
+            Self::Label => spec.labels.clear(),
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! Meet-or-exceed: whether an existing sandbox serves a request, and what has to change if not.
 
-use std::{collections::BTreeSet, fmt::Display, time::Duration};
+use std::time::Duration;
 
-use super::{Isolation, Manager, Spec, Timeout};
+use super::{
+    Spec, Timeout,
+    table::{self, Step},
+};
 
 /// A sandbox that has a container. Times are since the Unix epoch.
 #[derive(Debug, Clone)]
@@ -21,14 +24,6 @@ pub enum Fit {
     Exactly,
 }
 
-/// What it takes, from least to most.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Step {
-    Keep,
-    Adjust,
-    Rebuild,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Plan {
     pub step: Step,
@@ -40,49 +35,55 @@ pub struct Plan {
 }
 
 /// `want`, with the larger of each capacity.
-pub fn merge(have: &Spec, want: &Spec, fit: Fit) -> Spec {
-    if fit == Fit::Exactly {
-        return want.clone();
-    }
-    let mut packages: BTreeSet<_> =
-        have.packages.iter().filter(|it| it.fits(&want.source)).cloned().collect();
-    let missing: Vec<_> =
-        want.packages.iter().filter(|new| !packages.iter().any(|old| old.satisfies(new))).collect();
-    packages.retain(|old| want.packages.contains(old) || !missing.iter().any(|new| new.is_same_as(old)));
-    packages.extend(missing.into_iter().cloned());
-    Spec {
-        memory: have.memory.max(want.memory),
-        cpus: have.cpus.max(want.cpus),
-        pids: have.pids.max(want.pids),
-        shm: have.shm.max(want.shm),
-        disk: have.disk.max(want.disk),
-        packages,
-        ..want.clone()
+fn merge(have: &Spec, want: &Spec, fit: Fit) -> Spec {
+    match fit {
+        Fit::AtLeast => table::merge(have, want),
+        Fit::Exactly => want.clone(),
     }
 }
 
 /// Decides what to do for `want`, whose image has the id `image`.
 pub fn decide(existing: &Existing<'_>, want: &Spec, image: &str, fit: Fit, now: Duration) -> Plan {
-    let (have, spec) = (existing.spec, merge(existing.spec, want, fit));
-    let mut changes = differences(have, &spec);
-    if image != existing.image {
-        let reason = match have.source == spec.source {
-            true => format!("{} is now another image", spec.source),
-            false => format!("image changes from {} to {}", have.source, spec.source),
-        };
-        changes.insert(0, (Step::Rebuild, reason));
-    }
+    let have = existing.spec;
+    let spec = merge(have, want, fit);
     let expires = expiry(existing, spec.lifetime, now);
-    let is_past = |expires: Option<Duration>| expires.is_some_and(|end| end <= now);
-    let is_dying =
-        expires.zip(spec.lifetime.duration()).is_some_and(|(end, lifetime)| end < now + lifetime / 4);
-    if !existing.busy && is_past(existing.expires) {
-        changes.push((Step::Rebuild, "its lifetime has ended".into()));
-    } else if !existing.busy && is_dying {
-        changes.push((Step::Rebuild, "less than a quarter of its lifetime is left".into()));
+    let mut plan = Plan { step: Step::Keep, spec, expires, reasons: Vec::new() };
+    if image != existing.image && have.source == want.source {
+        plan.add(Step::Rebuild, format!("{} is now another image", want.source));
+    } else if image != existing.image {
+        plan.add(Step::Rebuild, format!("image changes from {} to {}", have.source, want.source));
     }
-    let step = changes.iter().map(|(step, _)| *step).max().unwrap_or(Step::Keep);
-    Plan { step, spec, expires, reasons: changes.into_iter().map(|(_, reason)| reason).collect() }
+    for difference in table::differences(have, &plan.spec) {
+        plan.add(difference.step, difference.reason);
+    }
+    let has_ended = existing.expires.is_some_and(|end| end <= now);
+    let is_dying =
+        expires.zip(want.lifetime.duration()).is_some_and(|(end, lifetime)| end < now + lifetime / 4);
+    if !existing.busy && has_ended {
+        plan.add(Step::Rebuild, "its lifetime has ended".into());
+    } else if !existing.busy && is_dying {
+        plan.add(Step::Rebuild, "less than a quarter of its lifetime is left".into());
+    }
+    plan
+}
+
+impl Plan {
+    /// For a sandbox that needs a new container whatever is asked, for this `reason`.
+    pub fn anew(have: &Spec, want: &Spec, fit: Fit, reason: &str) -> Self {
+        let spec = merge(have, want, fit);
+        let mut plan = Self { step: Step::Rebuild, spec, expires: None, reasons: vec![reason.into()] };
+        for difference in table::differences(have, &plan.spec) {
+            plan.add(difference.step, difference.reason);
+        }
+        plan
+    }
+
+    pub fn add(&mut self, step: Step, reason: String) {
+        if step != Step::Keep {
+            self.step = self.step.max(step);
+            self.reasons.push(reason);
+        }
+    }
 }
 
 /// A shorter lifetime counts from now and never ends later than the old one; a longer one never ends sooner.
@@ -96,70 +97,12 @@ fn expiry(existing: &Existing<'_>, lifetime: Timeout, now: Duration) -> Option<D
     })
 }
 
-/// Every difference but the image's, with what it takes and in plain words.
-pub fn differences(old: &Spec, new: &Spec) -> Vec<(Step, String)> {
-    let mut changes = Vec::new();
-    let mut compare = |step, field: &str, old: &dyn Display, new: &dyn Display| {
-        let (old, new) = (old.to_string(), new.to_string());
-        if old != new {
-            changes.push((step, format!("{field} changes from {old} to {new}")));
-        }
-    };
-    let switch = |on| if on { "on" } else { "off" };
-    compare(Step::Rebuild, "network", &old.network, &new.network);
-    let level = |spec: &Spec| match (&spec.oci_runtime, spec.isolation) {
-        (Some(runtime), _) => format!("the OCI runtime {runtime}"),
-        (_, Isolation::Microvm) if spec.emulated => "an emulated microvm".into(),
-        (_, level) => level.to_string(),
-    };
-    compare(Step::Rebuild, "isolation", &level(old), &level(new));
-    compare(Step::Rebuild, "allow", &list(&old.allow), &list(&new.allow));
-    compare(Step::Rebuild, "deny", &list(&old.deny), &list(&new.deny));
-    compare(Step::Rebuild, "read-only", &switch(old.read_only), &switch(new.read_only));
-    compare(Step::Rebuild, "user", &old.user, &new.user);
-    compare(Step::Rebuild, "mount", &list(&old.mounts), &list(&new.mounts));
-    compare(Step::Rebuild, "self-stop", &switch(old.self_stop), &switch(new.self_stop));
-    compare(Step::Rebuild, "shm", &old.shm, &new.shm);
-    let in_place = old.packages_of(Manager::System) == new.packages_of(Manager::System)
-        && (old.mounts_node_modules() || new.packages_of(Manager::Npm).is_empty());
-    compare(
-        if in_place { Step::Adjust } else { Step::Rebuild },
-        "install",
-        &list(&old.packages),
-        &list(&new.packages),
-    );
-    compare(Step::Adjust, "memory", &old.memory, &new.memory);
-    compare(Step::Adjust, "cpus", &old.cpus, &new.cpus);
-    compare(Step::Adjust, "pids", &old.pids, &new.pids);
-    compare(Step::Adjust, "disk", &old.disk, &new.disk);
-    compare(Step::Adjust, "idle", &old.idle, &new.idle);
-    compare(Step::Adjust, "lifetime", &old.lifetime, &new.lifetime);
-    compare(Step::Adjust, "grace", &old.grace, &new.grace);
-    // Values may be private, and reasons go to the event log.
-    for (field, old, new) in [("env", &old.env, &new.env), ("label", &old.labels, &new.labels)] {
-        let names: BTreeSet<_> =
-            old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name)).collect();
-        if !names.is_empty() {
-            changes.push((Step::Adjust, format!("{field} changes for {}", list(&names))));
-        }
-    }
-    changes
-}
-
-fn list<T: Display>(items: &BTreeSet<T>) -> String {
-    if items.is_empty() {
-        "nothing".into()
-    } else {
-        items.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample};
 
     use super::*;
-    use crate::spec::{Cpus, Network, Size};
+    use crate::spec::{Cpus, Isolation, Network, Size};
 
     const NOW: Duration = Duration::from_secs(10_000);
 

@@ -113,7 +113,7 @@ impl FromStr for Span {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        napbox_watchdog::duration::parse(text).map(Self).map_err(Error::invalid)
+        napbox_protocol::duration::parse(text).map(Self).map_err(Error::invalid)
     }
 }
 

@@ -49,13 +49,17 @@ macro_rules! keywords {
     ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(strum::Display, strum::EnumString,  strum::VariantArray)]
+        #[strum(ascii_case_insensitive, parse_err_ty = $crate::Error, parse_err_fn = Self::unknown)]
+        #[non_exhaustive]
         pub enum $type {
-            $($(#[$variant_doc])* $variant,)*
+            $($(#[$variant_doc])* #[strum(serialize = $word)] $variant,)*
         }
 
+        #[allow(dead_code, reason = "not every private type needs both")]
         impl $type {
             /// Every value.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
             /// The word for it.
             pub const fn as_str(self) -> &'static str {
@@ -63,22 +67,10 @@ macro_rules! keywords {
                     $(Self::$variant => $word,)*
                 }
             }
-        }
 
-        impl std::fmt::Display for $type {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(self.as_str())
-            }
-        }
-
-        impl std::str::FromStr for $type {
-            type Err = $crate::Error;
-
-            fn from_str(text: &str) -> Result<Self, Self::Err> {
-                Self::ALL.iter().copied().find(|it| it.as_str().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
-                    $crate::Error::invalid(format!("unknown {} {text:?}", stringify!($type).to_lowercase()))
-                        .fix(format!("use one of {}", [$($word),*].join(", ")))
-                })
+            fn unknown(text: &str) -> $crate::Error {
+                $crate::Error::invalid(format!("unknown {} {text:?}", stringify!($type).to_lowercase()))
+                    .fix(format!("use one of {}", [$($word),*].join(", ")))
             }
         }
 

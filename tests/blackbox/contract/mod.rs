@@ -1,3 +1,4 @@
+mod any_path;
 mod checkpoints;
 mod commands;
 mod detached;

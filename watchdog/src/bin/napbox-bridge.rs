@@ -15,11 +15,11 @@ use std::{
     thread,
 };
 
-use napbox_watchdog::{
+use napbox_protocol::{
     control::PROXY_PORT,
     frame,
+    messages::{Request, VERSION, When},
     mux::{self, End},
-    protocol::{Request, VERSION, When},
 };
 
 fn main() -> io::Result<()> {
@@ -59,7 +59,7 @@ fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result<()>
             .flatten()
             .all(|client| sender.send(client).is_ok() && ringer.write_all(&[0]).is_ok())
     });
-    carry(&open_trunk(trunk)?, &End::Caller { sockets, bell })
+    carry(&open_trunk(trunk)?, &End::Caller { sockets, bell, heartbeat: None })
 }
 
 /// Leads each connection that comes up the trunk to the container's own way to the proxy.

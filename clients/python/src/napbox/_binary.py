@@ -19,4 +19,4 @@ def find_binary() -> str:
     for place in [*places, root / "bin" / "napbox"]:
         if place.is_file():
             return str(place)
-    raise ConnectionFailed("this package carries no napbox binary", "set NAPBOX_BINARY, or give a URL")
+    raise ConnectionFailed("this package carries no napbox binary", "set NAPBOX_BINARY")

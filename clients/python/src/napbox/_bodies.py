@@ -6,11 +6,12 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ._schema import DURATION_OPTIONS, SIZE_OPTIONS
 from .options import CommandLine, ExecOptions, RunOptions, SandboxOptions
 from .units import duration_text, size_text
 
-_SIZES = {"memory", "shm", "disk", "max_output"}
-_DURATIONS = {"idle", "lifetime", "grace", "timeout"}
+_SIZES = {*SIZE_OPTIONS, "max_output"}
+_DURATIONS = {*DURATION_OPTIONS, "timeout"}
 _SANDBOX = SandboxOptions.__optional_keys__
 _EXEC = ExecOptions.__optional_keys__
 

@@ -161,8 +161,13 @@ def remove_file(name: str, path: str) -> Call[None]:
     return Call("DELETE", _at("sandboxes", name, "files", path=path), _nothing)
 
 
-def list_folder(name: str, path: str) -> Call[list[Entry]]:
-    return Call("GET", _at("sandboxes", name, "folders", path=path), _many(Entry))
+def rename(name: str, path: str, to: str) -> Call[None]:
+    return Call("POST", _at("sandboxes", name, "rename", path=path, to=to), _nothing)
+
+
+def list_folder(name: str, path: str, recursive: bool, glob: str | None) -> Call[list[Entry]]:
+    target = _at("sandboxes", name, "folders", path=path, recursive=recursive, glob=glob)
+    return Call("GET", target, _many(Entry))
 
 
 def mkdir(name: str, path: str, mode: int | None) -> Call[None]:

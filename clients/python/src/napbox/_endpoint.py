@@ -5,24 +5,25 @@ import socket
 from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httpcore
 
 from ._calls import Call
-from .errors import ConnectionFailed, InvalidInput
+from .errors import ConnectionFailed, InvalidInput, warn
 
 
 class Endpoint:
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url
+        self.key = key.strip() if key else None
         self.socket = url.removeprefix("unix://") if url.startswith("unix://") else None
         self._base = urlsplit("http://localhost" if self.socket else url.rstrip("/"))
         if self._base.scheme not in ("http", "https") or not self._base.hostname:
             raise InvalidInput(f"{url!r} is not a server's URL", "start it with http://, https:// or unix://")
         self._headers = [("Host", self._base.netloc)]
-        if key:
-            self._headers.append(("Authorization", f"Bearer {key.strip()}"))
+        if self.key:
+            self._headers.append(("Authorization", f"Bearer {self.key}"))
 
     def pool_options(self) -> dict[str, Any]:
         return {
@@ -53,6 +54,14 @@ class Endpoint:
 
 
 _CHUNKED = ("Transfer-Encoding", "chunked")
+
+
+def show_warnings(response: httpcore.Response) -> None:
+    for name, value in response.headers:
+        if name.lower() == b"napbox-warning":
+            # A proxy may have joined several.
+            for warning in value.decode().split(","):
+                warn(unquote(warning.strip()))
 
 
 @contextmanager

@@ -11,6 +11,10 @@ from .options import LocalPath
 CHUNK = 512 << 10
 
 
+def is_folder(path: LocalPath) -> bool:
+    return Path(path).is_dir()
+
+
 def open_source(path: LocalPath) -> BinaryIO:
     return open(path, "rb")
 

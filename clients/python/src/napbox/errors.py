@@ -1,6 +1,7 @@
 """napbox's own failures. A command that ran and failed is a result, not an error."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -20,6 +21,14 @@ class NapboxError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}; {self.fix}" if self.fix else self.message
+
+
+class NapboxWarning(UserWarning):
+    """Something that the user may not expect, from a call whose result has no place for it."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, NapboxWarning, stacklevel=2)
 
 
 def from_json(body: Mapping[str, Any]) -> NapboxError:
@@ -124,6 +133,18 @@ class OutsideWorkspace(NapboxError):
     """A path leads out of the workspace."""
 
     code = "outside_workspace"
+
+
+class PermissionDenied(NapboxError):
+    """The sandbox's user may not do that to the file."""
+
+    code = "permission_denied"
+
+
+class IsAFolder(NapboxError):
+    """The call is for a file, and the path is a folder."""
+
+    code = "is_a_folder"
 
 
 class TooLarge(NapboxError):

@@ -1,57 +1,30 @@
 """The keyword arguments of sandboxes, commands and runs. They mean what the command line's flags do."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
-from typing import Literal, TypeAlias, TypedDict
+from typing import TypeAlias
 
+from ._bases import Environment, LocalPath
+from ._schema import Isolation, Language, Network, Runtime, SandboxOptions, User
 from .units import Duration, SizeLike
 
-Runtime: TypeAlias = Literal["python", "node", "bun", "deno", "bash", "node-python", "media", "browser"]
-Language: TypeAlias = Literal["python", "node", "bun", "deno", "bash"]
-Network: TypeAlias = Literal["none", "filtered", "open"]
-Isolation: TypeAlias = Literal["container", "gvisor", "microvm"]
-User: TypeAlias = Literal["sandbox", "root"]
-LocalPath: TypeAlias = str | PathLike[str]
+__all__ = [
+    "CommandLine",
+    "ExecOptions",
+    "Isolation",
+    "Language",
+    "LocalPath",
+    "Network",
+    "RunOptions",
+    "Runtime",
+    "SandboxOptions",
+    "User",
+]
 
 CommandLine: TypeAlias = str | Sequence[str]
 """A line for `sh -c`, or a program and its arguments."""
 
 
-class _Environment(TypedDict, total=False):
-    env: Mapping[str, str]
-
-
-class SandboxOptions(_Environment, total=False):
-    """They mean what the flags of `napbox create` do. An empty list clears the list."""
-
-    runtime: Runtime
-    image: str
-    memory: SizeLike
-    cpus: float
-    pids: int
-    shm: SizeLike
-    disk: SizeLike
-    idle: Duration
-    lifetime: Duration
-    grace: Duration
-    no_self_stop: bool
-    network: Network
-    allow: Sequence[str]
-    deny: Sequence[str]
-    read_only: bool
-    user: User
-    workspace: LocalPath
-    mounts: Sequence[str]
-    unset_env: Sequence[str]
-    labels: Mapping[str, str]
-    install: Sequence[str]
-    clear: Sequence[Literal["mount", "allow", "deny", "install", "env", "label"]]
-    isolation: Isolation
-    require_isolation: bool
-    oci_runtime: str
-
-
-class ExecOptions(_Environment, total=False):
+class ExecOptions(Environment, total=False):
     """How to run one command."""
 
     secrets: Mapping[str, str]

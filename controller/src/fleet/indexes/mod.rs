@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    sandbox::Command,
+    link::Command,
     spec::{Isolation, Manager, Runtime, Source, Spec},
 };
 

@@ -11,14 +11,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use napbox_watchdog::{
-    control::{self, CONTROL, GATE, PROXY},
-    journal,
+use napbox_protocol::{
+    control::{CONTROL, GATE, PROXY},
+    journal, settings as control,
 };
 
 use super::{
     Fleet,
     cell::{Cell, Provisions, Role},
+    connector::{VM_CONTROL, VM_LINK},
     digest,
     home::{PACKAGES, make_folder, write_public},
     kit::KIT,
@@ -26,9 +27,10 @@ use super::{
 };
 use crate::{
     engine::{Bind, Blueprint, Limits},
-    error::{Doing, Error, Result, blocking},
-    sandbox::{VM_CONTROL, VM_LINK, remove_tree},
+    error::{Doing, Error, Result},
+    files::remove_tree,
     spec::{Isolation, Runtime, Size, Source, Spec},
+    streams::blocking,
 };
 
 /// In the package cache: an image's files. Kits hard-link its [`IN_USE`] file, which keeps a sweep away.
@@ -64,7 +66,7 @@ impl Cell {
         make_folder(&self.folder.join(VM_LINK), 0o700)?;
         make_folder(&self.folder.join(VM_CONTROL), 0o2770)?;
         let _ = fs::create_dir(self.control().join(PROXY));
-        let Some((uid, gid)) = self.container.owner.on_host() else { return Ok(()) };
+        let Some(control::Ids { uid, gid }) = self.container.owner.on_host() else { return Ok(()) };
         let folders = [self.folder.join(VM_LINK), self.control(), self.control().join(journal::FOLDER)];
         folders.iter().try_for_each(|it| lchown(it, Some(uid), Some(gid)).doing("hand over", it))
     }

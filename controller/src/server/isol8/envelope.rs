@@ -1,14 +1,22 @@
 //! isol8's request, and what it means in napbox's terms. Unknown keys are ignored.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
+use napbox_files::paths;
 use serde::{Deserialize, Deserializer, de};
 
 use super::sessions::{self, Fixed};
 use crate::{
-    Code, Command, Cpus, Error, HostRule, Language, Network, Options, Place, Result, Run, Size,
-    api::Reservation, code::stage::CODE_TIMEOUT, sandbox::relative, server::tenants::Tenant,
-    spec::WORKSPACE_ALIAS,
+    Code, Command, Cpus, Error, ErrorKind, HostRule, Language, Network, Options, Package, Place, Result, Run,
+    Size,
+    run::CODE_TIMEOUT,
+    server::{caller::Caller, tenants::Tenant},
+    service::Ticket,
+    spec::{WORKSPACE, WORKSPACE_ALIAS},
 };
 
 const MAX_OUTPUT: usize = 16 << 20;
@@ -100,6 +108,25 @@ pub struct Execution {
     pub session: Option<String>,
     pub runtime: Language,
     pub max_output: usize,
+    pub ticket: Ticket,
+}
+
+/// Only a whole answer has a place for files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answering {
+    AtOnce,
+    AsStream,
+}
+
+/// One of isol8's paths, all of which are in the workspace, as a relative one that starts with `.`.
+pub(super) fn in_workspace(text: &str) -> Result<PathBuf> {
+    let path = Path::new(text);
+    let below = path.strip_prefix(WORKSPACE_ALIAS).or_else(|_| path.strip_prefix(WORKSPACE)).unwrap_or(path);
+    let Some(plain) = paths::plain(below) else {
+        let error = Error::new(ErrorKind::OutsideWorkspace, format!("{text} leads outside the workspace"));
+        return Err(error.fix("give a path below /sandbox, with no '..'"));
+    };
+    Ok(Path::new(".").join(plain))
 }
 
 impl Settings {
@@ -130,12 +157,10 @@ impl Settings {
             ("host", Network::Open) => options.network = Some(Network::Open),
             ("host", Network::Filtered) => options.allow = anything(),
             ("filtered", _) => {
-                let Filter { whitelist, blacklist } = self
-                    .network_filter
-                    .as_ref()
-                    .unwrap_or(const { &Filter { whitelist: Vec::new(), blacklist: Vec::new() } });
-                (options.allow, options.deny) =
-                    (if whitelist.is_empty() { anything() } else { rules(whitelist)? }, rules(blacklist)?);
+                let unfiltered = Filter::default();
+                let Filter { whitelist, blacklist } = self.network_filter.as_ref().unwrap_or(&unfiltered);
+                options.allow = if whitelist.is_empty() { anything() } else { rules(whitelist)? };
+                options.deny = rules(blacklist)?;
             }
             (other, _) => {
                 return Err(Error::invalid(format!("Unknown network mode: {other:?}"))
@@ -146,38 +171,47 @@ impl Settings {
     }
 }
 
-impl Envelope {
-    pub async fn into_execution(
-        self,
+impl Settings {
+    /// A session's first execution fixes its runtime and options. Returns the options that are left.
+    async fn join_session(
+        &mut self,
         tenant: &Tenant,
-        with_outputs: bool,
-    ) -> Result<(Execution, Option<Reservation>)> {
-        let (request, mut settings, session) =
-            (self.request, self.options.unwrap_or_default(), self.session_id.filter(|id| !id.is_empty()));
-        let runtime: Language = request.runtime.parse().map_err(|_| {
-            Error::invalid(format!("Unknown runtime: {:?}", request.runtime))
-                .fix("this server has python, node, bun, deno and bash")
-        })?;
-        let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
-        let mut run = match (given(request.code), given(request.cmd), given(request.code_url)) {
-            (Some(source), None, None) => {
-                // isol8 passes code inline only in the plainest case, and programs can tell.
-                let extras = [
-                    request.stdin.is_some(),
-                    request.files.is_some(),
-                    request.output_paths.is_some(),
-                    request.install_packages.is_some(),
-                ];
-                let is_plain =
-                    with_outputs && session.is_none() && runtime != Language::Deno && !extras.contains(&true);
-                let usual = [".py", ".mjs", ".ts", ".mts", ".sh"][runtime as usize];
-                let name = request
-                    .file_extension
-                    .or((!is_plain).then(|| usual.into()))
-                    .map(|extension| format!("exec{extension}"));
-                Run::code(name.into_iter().fold(Code::new(source), Code::named).language(runtime))
+        id: &str,
+        runtime: Language,
+        mut options: Options,
+    ) -> Result<Options> {
+        let name = sessions::name_of(id)?;
+        match sessions::fixed(tenant, &name).await {
+            Some(Fixed { runtime: fixed, .. }) if fixed != runtime => {
+                return Err(Error::invalid(format!(
+                    "Cannot switch runtime from \"{fixed}\" to \"{runtime}\""
+                )));
             }
-            (None, Some(line), None) => Run::code(Code::new(line).language(Language::Bash)),
+            Some(fixed) => {
+                options = Options::new();
+                self.timeout_ms = fixed.timeout_ms;
+                self.max_output_size = fixed.max_output;
+            }
+            None => {
+                let fixed = Fixed { runtime, timeout_ms: self.timeout_ms, max_output: self.max_output_size };
+                options.labels = sessions::labels(id, fixed);
+            }
+        }
+        self.secrets = sessions::remember_secrets(tenant, &name, self.secrets.take())?;
+        Ok(options)
+    }
+}
+
+fn given(text: Option<String>) -> Option<String> {
+    text.filter(|text| !text.trim().is_empty())
+}
+
+impl Request {
+    /// isol8 passes code inline only in the plainest case, and programs can tell.
+    fn take_code(&mut self, runtime: Language, may_be_inline: bool) -> Result<Code> {
+        let source = match (given(self.code.take()), given(self.cmd.take()), given(self.code_url.take())) {
+            (Some(source), None, None) => source,
+            (None, Some(line), None) => return Ok(Code::new(line).language(Language::Bash)),
             (None, None, Some(_)) => {
                 return Err(Error::invalid("Remote code fetching is disabled").fix("send the source as code"));
             }
@@ -186,91 +220,92 @@ impl Envelope {
             }
             _ => return Err(Error::invalid("code, cmd and codeUrl are mutually exclusive")),
         };
-        let mut options = settings.options(tenant.widest_network())?;
-        options.runtime = Some(runtime.runtime()).filter(|_| options.image.is_none());
-        if let Some(id) = &session {
-            let name = sessions::name_of(id)?;
-            // A session's first execution fixes its runtime and options.
-            match sessions::fixed(tenant, &name).await {
-                Some(Fixed { runtime: fixed, .. }) if fixed != runtime => {
-                    return Err(Error::invalid(format!(
-                        "Cannot switch runtime from \"{fixed}\" to \"{runtime}\""
-                    )));
-                }
-                Some(fixed) => {
-                    (options, settings.timeout_ms, settings.max_output_size) =
-                        (Options::new(), fixed.timeout_ms, fixed.max_output)
-                }
-                None => {
-                    options.labels = sessions::labels(
-                        id,
-                        Fixed {
-                            runtime,
-                            timeout_ms: settings.timeout_ms,
-                            max_output: settings.max_output_size,
-                        },
-                    )
-                }
-            }
-            settings.secrets = sessions::remember_secrets(tenant, &name, settings.secrets)?;
-            (run.place, run.forgets_variables) = (Place::Named(name), true);
-        }
-        for package in request.install_packages.unwrap_or_default() {
-            options.install.push(package.parse::<crate::Package>()?.or_from(runtime.manager()));
-        }
-        for (path, Contents(bytes)) in request.files.unwrap_or_default() {
-            run = run.file(path, bytes);
-        }
-        let readable = request
-            .output_paths
-            .into_iter()
-            .flatten()
-            .filter(|path| with_outputs && relative(path.as_ref()).is_ok());
-        run = readable.fold(run, Run::fetch).options(options);
-
-        let millis = request
-            .timeout_ms
-            .or(settings.timeout_ms)
-            .map(|millis| Duration::try_from_secs_f64(millis / 1000.0));
-        let mut command = Command {
-            timeout: millis
-                .transpose()
-                .map_err(|_| Error::invalid("timeoutMs is out of range"))?
-                .map(Into::into),
-            ..Command::default()
+        let code = Code::new(source).language(runtime);
+        let has_extras = self.stdin.is_some()
+            || self.files.is_some()
+            || self.output_paths.is_some()
+            || self.install_packages.is_some();
+        let is_plain = may_be_inline && runtime != Language::Deno && !has_extras;
+        let extension = match (&self.file_extension, runtime) {
+            (Some(extension), _) => extension,
+            (None, _) if is_plain => return Ok(code),
+            (None, Language::Python) => ".py",
+            (None, Language::Node) => ".mjs",
+            (None, Language::Bun) => ".ts",
+            (None, Language::Deno) => ".mts",
+            (None, Language::Bash) => ".sh",
         };
-        command = settings
-            .secrets
-            .into_iter()
-            .flatten()
-            .fold(command, |command, (name, value)| command.secret(name, value));
-        command = request
-            .env
-            .into_iter()
-            .flatten()
-            .fold(command, |command, (name, value)| command.env(name, value));
-        let workdir = relative(request.workdir.as_deref().unwrap_or(".").as_ref())
-            .map_err(|_| Error::invalid("Working directory must be inside /sandbox"))?;
-        let workdir: std::path::PathBuf = Path::new(WORKSPACE_ALIAS).join(workdir).components().collect();
-        run.command = command
-            .clone()
-            .env("PWD", workdir.display().to_string())
-            .cwd(relative(&workdir)?.display().to_string());
-        run.command = request.stdin.into_iter().fold(run.command, Command::stdin);
-        let (run, reservation) = tenant.policy().run(run).await?;
-        let setup = given(request.setup_script).map(|script| Command {
-            timeout: run.command.timeout.or(Some(CODE_TIMEOUT.into())),
-            ..command.script("bash", script.into())
-        });
-        Ok((
-            Execution {
-                run,
-                setup,
-                session,
-                runtime,
-                max_output: settings.max_output_size.unwrap_or(1 << 20).min(MAX_OUTPUT),
-            },
-            reservation,
-        ))
+        Ok(code.named(format!("exec{extension}")))
+    }
+
+    /// What the code and the setup script share.
+    fn command(&self, settings: &Settings) -> Result<Command> {
+        let mut command = Command::default();
+        if let Some(millis) = self.timeout_ms.or(settings.timeout_ms) {
+            let timeout = Duration::try_from_secs_f64(millis / 1000.0);
+            command = command.timeout(timeout.map_err(|_| Error::invalid("timeoutMs is out of range"))?);
+        }
+        for (name, value) in settings.secrets.iter().flatten() {
+            command = command.secret(name, value);
+        }
+        for (name, value) in self.env.iter().flatten() {
+            command = command.env(name, value);
+        }
+        Ok(command)
+    }
+
+    fn in_working_folder(&self, command: Command) -> Result<Command> {
+        let below = in_workspace(self.workdir.as_deref().unwrap_or("."));
+        let below = below.map_err(|_| Error::invalid("Working directory must be inside /sandbox"))?;
+        let shown: PathBuf = Path::new(WORKSPACE_ALIAS).join(&below).components().collect();
+        Ok(command.env("PWD", shown.display().to_string()).cwd(below.display().to_string()))
+    }
+}
+
+impl Envelope {
+    /// Also waits for its turn.
+    pub async fn into_execution(self, caller: &Caller, answering: Answering) -> Result<Execution> {
+        let mut request = self.request;
+        let mut settings = self.options.unwrap_or_default();
+        let session = self.session_id.filter(|id| !id.is_empty());
+        let runtime: Language = request.runtime.parse().map_err(|_| {
+            Error::invalid(format!("Unknown runtime: {:?}", request.runtime))
+                .fix("this server has python, node, bun, deno and bash")
+        })?;
+        let mut run =
+            Run::code(request.take_code(runtime, answering == Answering::AtOnce && session.is_none())?);
+
+        run.options = settings.options(caller.tenant.widest_network())?;
+        if run.options.image.is_none() {
+            run.options.runtime = Some(runtime.runtime());
+        }
+        if let Some(id) = &session {
+            run.options = settings.join_session(&caller.tenant, id, runtime, run.options).await?;
+            run.place = Place::Named(sessions::name_of(id)?);
+            run.forgets_variables = true;
+        }
+        for package in request.install_packages.iter().flatten() {
+            run.options.install.push(package.parse::<Package>()?.or_from(runtime.manager()));
+        }
+        for (path, Contents(bytes)) in request.files.take().unwrap_or_default() {
+            run = run.file(in_workspace(&path)?, bytes);
+        }
+        for path in request.output_paths.iter().flatten() {
+            if answering == Answering::AtOnce && in_workspace(path).is_ok() {
+                run = run.fetch(path);
+            }
+        }
+
+        let command = request.command(&settings)?;
+        run.command = request.in_working_folder(command.clone())?;
+        if let Some(text) = request.stdin {
+            run.command = run.command.stdin(text);
+        }
+        let (run, ticket) = caller.service.admit_run(run).await?;
+        let timeout = run.command.timeout.unwrap_or(CODE_TIMEOUT.into());
+        let setup =
+            given(request.setup_script).map(|script| command.script("bash", script.into()).timeout(timeout));
+        let max_output = settings.max_output_size.unwrap_or(1 << 20).min(MAX_OUTPUT);
+        Ok(Execution { run, setup, session, runtime, max_output, ticket })
     }
 }

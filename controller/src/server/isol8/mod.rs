@@ -9,26 +9,27 @@ use std::{collections::BTreeMap, pin::pin, sync::Arc, time::SystemTime};
 
 use async_stream::try_stream;
 use axum::{
-    Extension, Router,
+    Router,
     response::Response,
     routing::{delete, get, post},
 };
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 
-use self::envelope::{Envelope, Execution};
-pub use self::sessions::{Live, SESSION_PREFIX, expire_sessions};
+use self::envelope::{Answering, Envelope, Execution};
+pub use self::sessions::{Live, expire_sessions};
 use super::{
     Server,
-    http::{Answer, Body, json_answer},
+    body::Body,
+    caller::Caller,
+    http::{Answer, json_answer},
     streams::{in_parts, respond},
-    tenants::{Caller, Tenant, Ticket},
 };
 use crate::{
     Error, ErrorKind, Event, Exit, Fetched, Language, Result,
-    api::{Encoder, StreamEvent},
-    code::transfer::in_base64,
-    sandbox::whole_characters,
+    link::whole_characters,
+    run::in_base64,
+    service::wire::{Encoder, StreamEvent},
 };
 
 /// What isol8 advises for a timeout: the status of SIGKILL.
@@ -59,17 +60,14 @@ fn status(exit: &Exit) -> i32 {
 }
 
 /// The setup script's events and then, unless that failed, the code's. The reader keeps `kept` bytes of each stream.
-fn steps(
-    tenant: Arc<Tenant>,
-    execution: Execution,
-    ticket: Ticket,
-    kept: usize,
-) -> impl Stream<Item = Result<Step>> {
+fn steps(caller: Caller, execution: Execution, kept: usize) -> impl Stream<Item = Result<Step>> {
     try_stream! {
-        let (_ticket, Execution { run, setup, session, .. }) = (ticket, execution);
-        let visit = session.map(|id| sessions::Visit::begin(&tenant, id));
-        let stage = tenant.fleet.stage(run).await.map_err(in_their_words)?;
-        visit.iter().for_each(sessions::Visit::note);
+        let Execution { run, setup, session, ticket: _ticket, .. } = execution;
+        let visit = session.map(|id| sessions::Visit::begin(&caller.tenant, id));
+        let stage = caller.fleet().stage(run).await.map_err(in_their_words)?;
+        if let Some(visit) = &visit {
+            visit.note();
+        }
         if let Some(setup) = setup {
             let mut process = stage.spawn(setup).await?;
             process.will_keep(kept);
@@ -144,13 +142,13 @@ struct Executed {
 #[derive(Serialize)]
 struct Files(#[serde(serialize_with = "in_base64")] BTreeMap<String, Vec<u8>>);
 
-async fn execute(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
-    let (execution, reservation) = envelope.into_execution(&tenant, true).await?;
+async fn execute(caller: Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
+    let execution = envelope.into_execution(&caller, Answering::AtOnce).await?;
     let runtime = execution.runtime;
     let cap = execution.max_output;
     let wants_files = !execution.run.outputs.is_empty();
     // Text takes up to three times the bytes that it was made from.
-    let mut steps = pin!(steps(tenant.clone(), execution, tenant.queue(reservation).await?, 3 * cap));
+    let mut steps = pin!(steps(caller.clone(), execution, 3 * cap));
     let [mut stdout, mut stderr] = <[Head; 2]>::default();
     let mut exit = Exit::default();
     let mut files = None;
@@ -183,7 +181,7 @@ async fn execute(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> A
         timestamp: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
         files,
     };
-    Ok(json_answer(executed, &tenant.fleet.account))
+    Ok(json_answer(executed, &caller.account))
 }
 
 #[derive(Serialize)]
@@ -195,10 +193,10 @@ struct Line {
     phase: Option<&'static str>,
 }
 
-async fn execute_stream(Extension(tenant): Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
-    let (execution, reservation) = envelope.into_execution(&tenant, false).await?;
+async fn execute_stream(caller: Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
+    let execution = envelope.into_execution(&caller, Answering::AsStream).await?;
     let (has_setup, mut encoder) = (execution.setup.is_some(), Encoder::new(None, 0));
-    let lines = steps(tenant.clone(), execution, tenant.queue(reservation).await?, 0).flat_map(move |step| {
+    let lines = steps(caller, execution, 0).flat_map(move |step| {
         let lines = match step {
             Ok(Step::Event(phase, event)) => encoder
                 .encode(event)

@@ -3,30 +3,35 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::Read,
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use axum::{Extension, Json, response::Response};
+use axum::{Json, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::TryStreamExt;
+use napbox_protocol::files::Action;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    Error, ErrorKind, Language, Pair, Result, Workspace,
-    api::decode_base64,
-    error::{Doing, on_own_thread},
+    Error, ErrorKind, Files, Language, Pair, Result,
+    files::operation,
     fleet::digest,
     server::{
         MAX_BODY, Server,
-        http::{Answer, Body, Path, Query, json_answer},
-        tenants::{Caller, Tenant},
+        body::Body,
+        caller::Caller,
+        http::{Answer, Path, Query, json_answer},
+        tenants::Tenant,
     },
+    service::{RESERVED_PREFIX, wire::decode_base64},
+    streams::blocking,
 };
 
-pub const SESSION_PREFIX: &str = "isol8-";
+use super::envelope::in_workspace;
+
 const ID_LABEL: &str = "isol8.session";
 const FIXED_LABEL: &str = "isol8.options";
 const MAX_ID: usize = 1024;
@@ -43,7 +48,7 @@ pub(super) fn name_of(id: &str) -> Result<String> {
     if id.len() > MAX_ID {
         Err(Error::invalid(format!("a sessionId may have {MAX_ID} bytes")))
     } else {
-        Ok(format!("{SESSION_PREFIX}{}", digest([id])))
+        Ok(format!("{RESERVED_PREFIX}{}", digest([id])))
     }
 }
 
@@ -89,7 +94,7 @@ pub(super) fn remember_secrets(
 
 /// Its time is when the session was last used.
 fn stamp(tenant: &Tenant, name: &str) -> Option<PathBuf> {
-    tenant.fleet.home().sandbox(name).ok().map(|folder| folder.join("last-used"))
+    tenant.fleet.sandbox_folder(name).ok().map(|folder| folder.join("last-used"))
 }
 
 /// The folder's own time stands in if the server died before the first stamp.
@@ -130,7 +135,7 @@ fn is_active(tenant: &Tenant, name: &str) -> bool {
 /// Every session's sandbox and id.
 async fn all(tenant: &Tenant) -> Vec<(String, String)> {
     let mut sessions = Vec::new();
-    for name in tenant.fleet.sandbox_names().into_iter().filter(|name| name.starts_with(SESSION_PREFIX)) {
+    for name in tenant.fleet.sandbox_names().into_iter().filter(|name| name.starts_with(RESERVED_PREFIX)) {
         let id =
             tenant.fleet.sandbox(&name).await.ok().and_then(|sandbox| sandbox.spec().labels.remove(ID_LABEL));
         sessions.extend(id.filter(|id| name_of(id).as_ref() == Ok(&name)).map(|id| (name, id)));
@@ -165,7 +170,7 @@ pub async fn expire_sessions(server: Arc<Server>) {
     }
 }
 
-pub async fn list(Extension(tenant): Caller) -> Json<Value> {
+pub async fn list(Caller { tenant, .. }: Caller) -> Json<Value> {
     let describe = |(name, id): (String, String)| {
         let time = humantime::format_rfc3339_millis(last_used(&tenant, &name).unwrap_or(SystemTime::now()));
         json!({ "id": id, "isActive": is_active(&tenant, &name), "lastAccessedAt": time.to_string() })
@@ -173,7 +178,7 @@ pub async fn list(Extension(tenant): Caller) -> Json<Value> {
     Json(json!({ "sessions": all(&tenant).await.into_iter().map(describe).collect::<Vec<_>>() }))
 }
 
-pub async fn remove(Extension(tenant): Caller, Path(id): Path<String>) -> Answer<Json<Value>> {
+pub async fn remove(Caller { tenant, .. }: Caller, Path(id): Path<String>) -> Answer<Json<Value>> {
     let name = name_of(&id)?;
     tenant.sessions().remove(&name);
     match tenant.fleet.remove(&name).await {
@@ -191,44 +196,45 @@ pub struct FileRequest {
 }
 
 impl FileRequest {
-    async fn open(&self, tenant: &Arc<Tenant>) -> Result<(Workspace, PathBuf)> {
-        let (id, path) = self
-            .session_id
-            .as_ref()
-            .zip(self.path.as_ref())
-            .ok_or_else(|| Error::invalid("Missing sessionId or path"))?;
-        let sandbox = tenant.fleet.sandbox(&name_of(id)?).await.map_err(|error| match error.kind {
+    async fn open(&self, caller: &Caller) -> Result<(Files, PathBuf)> {
+        let (Some(id), Some(path)) = (&self.session_id, &self.path) else {
+            return Err(Error::invalid("Missing sessionId or path"));
+        };
+        let sandbox = caller.fleet().sandbox(&name_of(id)?).await.map_err(|error| match error.kind {
             ErrorKind::NotFound => Error::new(ErrorKind::NotFound, "Session not found"),
             _ => error,
         })?;
-        drop(Visit::begin(tenant, id.clone()));
-        Ok((sandbox.workspace()?, path.into()))
+        drop(Visit::begin(&caller.tenant, id.clone()));
+        Ok((sandbox.files(), in_workspace(path)?))
     }
 }
 
-pub async fn write_file(Extension(tenant): Caller, Body(request): Body<FileRequest>) -> Answer<Json<Value>> {
-    let _ticket = tenant.admit()?;
-    let (files, path) = request.open(&tenant).await?;
+pub async fn write_file(caller: Caller, Body(request): Body<FileRequest>) -> Answer<Json<Value>> {
+    let _ticket = caller.tenant.quota.admit()?;
+    let (files, path) = request.open(&caller).await?;
     let bytes = decode_base64(&request.content.ok_or_else(|| Error::invalid("Missing content"))?)?;
-    on_own_thread(move || files.write(path, bytes)).await?;
+    files.write(path, bytes).await?;
     Ok(Json(json!({ "ok": true })))
 }
 
-pub async fn read_file(Extension(tenant): Caller, Query(request): Query<FileRequest>) -> Answer<Response> {
-    let (files, path) = request.open(&tenant).await?;
-    let _ticket = tenant.queue(None).await?;
-    let file = files.open(&path)?;
-    let length = file.metadata().doing("read", &path)?.len();
-    if length > MAX_BODY.as_bytes() {
+pub async fn read_file(caller: Caller, Query(request): Query<FileRequest>) -> Answer<Response> {
+    let (files, path) = request.open(&caller).await?;
+    let _ticket = caller.tenant.quota.queue(None).await?;
+    let mut outcome = files.call(operation(path, Action::Read { offset: 0 }), None).await?;
+    let size = usize::try_from(outcome.entry()?.size).unwrap_or(usize::MAX);
+    if size > MAX_BODY.as_usize() {
         let error = Error::new(ErrorKind::TooLarge, format!("the file is over {MAX_BODY}"));
         return Err(error.fix("use a named sandbox under /v1").into());
     }
-    let size = usize::try_from(length).unwrap_or(usize::MAX);
-    tenant.fleet.account.charge(3 * size).await?;
-    let read = move || {
-        let mut bytes = Vec::with_capacity(size);
-        file.take(length).read_to_end(&mut bytes).doing("read", &path)?;
-        Ok(BASE64_STANDARD.encode(bytes))
-    };
-    Ok(json_answer(BTreeMap::from([("content", on_own_thread(read).await?)]), &tenant.fleet.account))
+    caller.account.charge(3 * size).await?;
+    let mut chunks = outcome.into_output()?;
+    let mut bytes = Vec::with_capacity(size);
+    // The file may have grown since.
+    while bytes.len() < size
+        && let Some(chunk) = chunks.try_next().await?
+    {
+        bytes.extend_from_slice(&chunk[..chunk.len().min(size - bytes.len())]);
+    }
+    let content = blocking(move || Ok(BASE64_STANDARD.encode(bytes))).await?;
+    Ok(json_answer(BTreeMap::from([("content", content)]), &caller.account))
 }

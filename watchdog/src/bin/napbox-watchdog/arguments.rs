@@ -1,40 +1,59 @@
 //! The command line.
 
-use std::{ffi::OsString, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use napbox_watchdog::control::{Settings, wall_clock};
+use napbox_protocol::{
+    control::wall_clock,
+    settings::{Ids, Settings},
+};
 
 const HELP: &str = "\
 PID 1 for a container that stops itself.
 
 Usage: napbox-watchdog [--idle D] [--lifetime D] [--grace D] [-- COMMAND...]
+       napbox-watchdog install FILE
 
   --idle D      stop when no process has run for this long (default 5m, or off)
   --lifetime D  stop this long after the start, once nothing runs, and one idle
                 timeout later whatever runs (default 1h, or off)
   --grace D     time between TERM and KILL (default 10s)
 
-With a COMMAND, it passes signals on and exits with that command's status.";
+With a COMMAND, it passes signals on and exits with that command's status.
+`install` copies this program to FILE.";
+const VERSION: &str = concat!("napbox-watchdog ", env!("CARGO_PKG_VERSION"));
 
 pub enum Mode {
     Print(&'static str),
     /// The entrypoint of anyone's container.
-    Alone(Box<Settings>, Vec<OsString>),
-    /// PID 1 of the napbox sandbox of this generation.
-    Sandbox(String),
+    Alone {
+        settings: Box<Settings>,
+        command: Vec<OsString>,
+    },
+    /// PID 1 of a napbox sandbox. The settings hold until a controller sends others.
+    Sandbox(Box<Settings>),
     Relay,
+    Install(PathBuf),
+    /// Serves file calls on standard input and output, and gives what it makes to this owner.
+    Files(Ids),
+    /// Listens in this folder, to show whether a socket crosses its mount.
+    Probe(PathBuf),
 }
 
 pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, String> {
-    let (mut idle, mut lifetime) = (Some(Duration::from_secs(300)), Some(Duration::from_secs(3600)));
+    let mut idle = Some(Duration::from_secs(300));
+    let mut lifetime = Some(Duration::from_secs(3600));
     let mut grace = Duration::from_secs(10);
+    let mut generation = None;
     while let Some(argument) = arguments.next() {
         let argument = argument.to_string_lossy();
-        let (flag, attached) =
-            argument.split_once('=').map_or((&*argument, None), |(f, v)| (f, Some(v.into())));
+        let (flag, attached) = match argument.split_once('=') {
+            Some((flag, value)) => (flag, Some(OsString::from(value))),
+            None => (&*argument, None),
+        };
         let mut value = || {
             let value = attached.clone().or_else(|| arguments.next());
-            value.map(|value| value.to_string_lossy().into_owned()).ok_or(format!("{flag} needs a value"))
+            let value = value.ok_or_else(|| format!("{flag} needs a value"))?;
+            Ok::<_, String>(value.to_string_lossy().into_owned())
         };
         match flag {
             "--" => break,
@@ -42,22 +61,31 @@ pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, Stri
             "--lifetime" => lifetime = duration(&value()?)?,
             "--grace" => grace = duration(&value()?)?.unwrap_or_default(),
             "-h" | "--help" => return Ok(Mode::Print(HELP)),
-            "-V" | "--version" => {
-                return Ok(Mode::Print(concat!("napbox-watchdog ", env!("CARGO_PKG_VERSION"))));
-            }
-            "sandbox" => return Ok(Mode::Sandbox(value()?)),
+            "-V" | "--version" => return Ok(Mode::Print(VERSION)),
+            "sandbox" => generation = Some(value()?),
             "relay" => return Ok(Mode::Relay),
-
+            "install" => return Ok(Mode::Install(value()?.into())),
+            "files" => return Ok(Mode::Files(ids(&value()?).ok_or("files needs UID:GID")?)),
+            "probe" => return Ok(Mode::Probe(value()?.into())),
             _ => return Err(format!("unknown argument {argument:?} (a command goes after --)")),
         }
     }
     let expires = lifetime.map(|lifetime| wall_clock().saturating_add(lifetime));
-    Ok(Mode::Alone(
-        Settings { idle, expires, grace, self_stop: true, ..Settings::default() }.into(),
-        arguments.collect(),
-    ))
+    let settings = Settings { idle, expires, grace, self_stop: true, ..Settings::default() };
+    Ok(match generation {
+        Some(generation) => Mode::Sandbox(Settings { generation, ..settings }.into()),
+        None => Mode::Alone { settings: settings.into(), command: arguments.collect() },
+    })
 }
 
 fn duration(text: &str) -> Result<Option<Duration>, String> {
-    if text.eq_ignore_ascii_case("off") { Ok(None) } else { napbox_watchdog::duration::parse(text).map(Some) }
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(None);
+    }
+    napbox_protocol::duration::parse(text).map(Some)
+}
+
+fn ids(text: &str) -> Option<Ids> {
+    let (uid, gid) = text.split_once(':')?;
+    Some(Ids { uid: uid.parse().ok()?, gid: gid.parse().ok()? })
 }

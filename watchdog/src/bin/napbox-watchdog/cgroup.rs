@@ -1,8 +1,8 @@
 //! What the container's cgroup reports, under cgroup v2 and v1.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{fs::File, os::unix::fs::FileExt, time::Duration};
 
-use napbox_watchdog::control::CgroupLimits;
+use napbox_protocol::messages::CgroupLimits;
 
 fn open(v2: &str, v1: &str) -> Option<File> {
     let open = |name| File::open(format!("/sys/fs/cgroup/{name}"));
@@ -34,6 +34,16 @@ pub fn memory_used() -> Option<u64> {
     let used = field(&open("memory.current", "memory/memory.usage_in_bytes")?, "")?;
     let cache = open("memory.stat", "memory/memory.stat").and_then(|file| field(&file, "inactive_file "));
     Some(used.saturating_sub(cache.unwrap_or(0)))
+}
+
+pub fn memory_peak() -> Option<u64> {
+    field(&open("memory.peak", "memory/memory.max_usage_in_bytes")?, "")
+}
+
+pub fn cpu_time() -> Option<Duration> {
+    let file = open("cpu.stat", "cpuacct/cpuacct.usage")?;
+    let in_v2 = field(&file, "usage_usec ").map(Duration::from_micros);
+    in_v2.or_else(|| field(&file, "").map(Duration::from_nanos))
 }
 
 /// What the kernel enforces, whatever the engine was asked for and accepted.

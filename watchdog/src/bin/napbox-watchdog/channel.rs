@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use napbox_watchdog::{frame, protocol::Reply};
+use napbox_protocol::frame;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -17,6 +17,11 @@ use rustix::net::{
 use serde::{Serialize, de::DeserializeOwned};
 
 pub struct Channel(OwnedFd);
+
+pub struct Received<T> {
+    pub message: T,
+    pub client: Option<UnixStream>,
+}
 
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
@@ -40,16 +45,17 @@ impl Channel {
         Ok(())
     }
 
-    pub fn receive<T: DeserializeOwned>(&self) -> Option<(T, Option<UnixStream>)> {
+    pub fn receive<T: DeserializeOwned>(&self) -> Option<Received<T>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut bytes = [0; 64];
         let buffers = &mut [IoSliceMut::new(&mut bytes)];
         let read = net::recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC).ok()?.bytes;
         let client = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next().map(UnixStream::from),
             _ => None,
         });
-        Some((frame::decode(&bytes[..read]).ok()?, client))
+        Some(Received { message: frame::decode(&bytes[..read]).ok()?, client })
     }
 }
 
@@ -60,7 +66,7 @@ impl AsFd for Channel {
 }
 
 /// Sends a client one reply. It fits the empty buffer of a fresh connection, and a client that has left needs none.
-pub fn reply(client: &UnixStream, reply: &Reply) {
+pub fn reply(client: &UnixStream, reply: &impl Serialize) {
     let _ = net::send(client, &frame::message(reply), SendFlags::NOSIGNAL);
 }
 

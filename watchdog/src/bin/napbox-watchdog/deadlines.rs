@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use napbox_watchdog::{
-    control::{Settings, wall_clock},
-    protocol::StopReason,
-};
+use napbox_protocol::{control::wall_clock, messages::StopReason, settings::Settings};
 use rustix::time::{ClockId, clock_gettime};
 
 /// Time since boot, suspensions included.
@@ -16,18 +13,25 @@ pub fn now() -> Duration {
 #[derive(Debug, Default)]
 pub struct Deadlines {
     idle: Option<Duration>,
-    /// The end of the lifetime on the wall clock, and on the boot clock.
-    expires: Option<(Duration, Duration)>,
+    expires: Option<Expiry>,
     last_active: Duration,
+}
+
+/// The end of the lifetime, on both clocks.
+#[derive(Debug, Clone, Copy)]
+struct Expiry {
+    wall: Duration,
+    boot: Duration,
 }
 
 impl Deadlines {
     /// Takes new settings. An unchanged lifetime is not converted again, in case the wall clock has stepped.
     pub fn apply(&mut self, settings: &Settings) {
         self.idle = settings.idle;
-        if settings.expires != self.expires.map(|(wall, _)| wall) {
+        if settings.expires != self.expires.map(|expiry| expiry.wall) {
             let clock = wall_clock();
-            self.expires = settings.expires.map(|wall| (wall, (now() + wall).saturating_sub(clock)));
+            self.expires =
+                settings.expires.map(|wall| Expiry { wall, boot: (now() + wall).saturating_sub(clock) });
         }
         self.touch();
     }
@@ -41,7 +45,7 @@ impl Deadlines {
     }
 
     pub fn lifetime(&self) -> Option<Duration> {
-        self.expires.map(|(_, boot)| boot)
+        self.expires.map(|expiry| expiry.boot)
     }
 
     pub fn hard(&self) -> Option<Duration> {
@@ -74,10 +78,11 @@ mod tests {
         fn stops_exactly_when_one_of_the_three_rules_says(
             idle in of(1..20u64), lifetime in of(1..40u64), active in 0..60u64, since in 0..30u64, busy: bool,
         ) {
-            let (seconds, now) = (Duration::from_secs, active + since);
+            let seconds = Duration::from_secs;
+            let now = active + since;
             let deadlines = Deadlines {
                 idle: idle.map(seconds),
-                expires: lifetime.map(|end| (Duration::ZERO, seconds(end))),
+                expires: lifetime.map(|end| Expiry { wall: Duration::ZERO, boot: seconds(end) }),
                 last_active: seconds(active),
             };
             let expected = match lifetime {
@@ -89,10 +94,10 @@ mod tests {
     }
 
     #[test]
-    fn a_reload_after_a_wall_clock_step_keeps_the_lifetime() {
+    fn configuring_after_a_wall_clock_step_keeps_the_lifetime() {
         // Converted under a clock that has since jumped: by today's, the lifetime ended in 1970.
         let (wall, boot) = (Duration::from_secs(1000), now() + Duration::from_secs(60));
-        let mut deadlines = Deadlines { expires: Some((wall, boot)), ..Deadlines::default() };
+        let mut deadlines = Deadlines { expires: Some(Expiry { wall, boot }), ..Deadlines::default() };
         deadlines.apply(&Settings { expires: Some(wall), ..Settings::default() });
         assert_eq!(deadlines.lifetime(), Some(boot));
     }

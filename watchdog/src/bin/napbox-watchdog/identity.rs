@@ -8,25 +8,29 @@ use std::{
     path::Path,
 };
 
-use napbox_watchdog::control::{CONTROL, ControlFile, GATE, Settings, User, WATCHDOG_ID};
+use napbox_protocol::{
+    control::{CONTROL, GATE, WATCHDOG_ID},
+    settings::{Ids, Settings, User},
+};
 use rustix::{
     fs::Mode,
     process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior, umask},
     thread::{self, CapabilitySet, CapabilitySets},
 };
 
-use crate::{sys, while_};
+use crate::{context, sys};
 
-/// Moves from root to the reserved uid, reads the settings, and gives up all that it no longer needs.
-pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
+/// Moves from root to the reserved uid.
+pub fn enter_sandbox() -> io::Result<()> {
     // runc gives a tmpfs the mode of the folder that it covers, whatever was asked for.
-    fs::set_permissions(GATE, fs::Permissions::from_mode(0o700)).map_err(while_("close the gate"))?;
-    std::os::unix::fs::chown(GATE, Some(WATCHDOG_ID), Some(WATCHDOG_ID)).map_err(while_("take the gate"))?;
+    fs::set_permissions(GATE, fs::Permissions::from_mode(0o700)).map_err(context("close the gate"))?;
+    std::os::unix::fs::chown(GATE, Some(WATCHDOG_ID), Some(WATCHDOG_ID)).map_err(context("take the gate"))?;
     become_watchdog(Path::new(CONTROL))?;
-    let settings = Settings::load(Path::new(CONTROL)).map_err(while_("read the control folder"))?;
-    if settings.generation != generation {
-        return Err(io::Error::other("the control folder belongs to another container"));
-    }
+    Ok(thread::set_no_new_privs(true)?)
+}
+
+/// Readies the mounts for the workload, and gives up all that was needed only for that.
+pub fn settle_in(settings: &Settings) -> io::Result<()> {
     for mount in &settings.pinned {
         if fs::metadata(&mount.target).ok().map(|metadata| metadata.ino()) != Some(mount.inode) {
             let target = mount.target.display();
@@ -37,9 +41,8 @@ pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
     }
     for folder in &settings.scratch {
         std::os::unix::fs::chown(folder, Some(settings.user.uid), Some(settings.user.gid))
-            .map_err(while_("hand a temporary folder to the workload"))?;
+            .map_err(context("hand a temporary folder to the workload"))?;
     }
-    thread::set_no_new_privs(true)?;
     if !settings.user.capable {
         // The bounding set limits only what exec can grant, so emptying it here costs PID 1 nothing.
         for capability in CapabilitySet::all().iter().filter(|it| it.bits().is_power_of_two()) {
@@ -53,16 +56,40 @@ pub fn enter_sandbox(generation: &str) -> io::Result<Settings> {
             CapabilitySets { effective, permitted: effective | dormant, inheritable },
         )?;
     }
-    Ok(settings)
+    Ok(())
+}
+
+/// Not every engine's exec can choose a user. As root, a relay would count as a visitor.
+pub fn become_relay() -> io::Result<()> {
+    if rustix::process::geteuid().is_root() {
+        set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(context("leave root"))?;
+        own_proc_entries();
+    }
+    Ok(())
+}
+
+/// The user that a command or a file call has asked for, or else the sandbox's own.
+pub fn choose_user(settings: &Settings, asked: Option<Ids>) -> io::Result<User> {
+    let Some(ids) = asked else { return Ok(settings.user) };
+    // The seccomp filter restrains root only in a sandbox whose own user is root.
+    let is_allowed_root = ids.uid != 0 || settings.user.uid == 0;
+    // The watchdog's group shares the control folder.
+    let is_ours = ids.uid == WATCHDOG_ID || ids.gid == WATCHDOG_ID;
+    // The kernel reads this number as "no change".
+    let is_unset = ids.uid == u32::MAX || ids.gid == u32::MAX;
+    if !is_allowed_root || is_ours || is_unset {
+        return Err(rustix::io::Errno::PERM.into());
+    }
+    Ok(ids.into())
 }
 
 /// Takes the reserved uid, and joins the group of `folder`, through which it shares files with the host.
 fn become_watchdog(folder: &Path) -> io::Result<()> {
     let held = thread::capabilities(None)?.permitted;
     thread::set_keep_capabilities(true)?;
-    set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(while_("leave root"))?;
+    set_ids(WATCHDOG_ID, WATCHDOG_ID).map_err(context("leave root"))?;
     keep_only(held)?;
-    let group = fs::metadata(folder).map_err(while_("find the control folder"))?.gid();
+    let group = fs::metadata(folder).map_err(context("find the control folder"))?.gid();
     // As its own group and not a further one, which an unprivileged virtiofsd could not act for.
     set_ids(WATCHDOG_ID, group)?;
     thread::set_thread_groups(&[])?;
@@ -118,7 +145,8 @@ fn keep_only(set: CapabilitySet) -> io::Result<()> {
 }
 
 fn set_ids(uid: u32, gid: u32) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let uid = Uid::from_raw(uid);
+    let gid = Gid::from_raw(gid);
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }

@@ -8,7 +8,7 @@ use std::{fs::File, os::fd::OwnedFd, os::unix::fs::FileExt};
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::{processes, sys};
+use crate::{processes::Process, sys};
 
 pub struct Lookout {
     etc: Option<File>,
@@ -29,15 +29,21 @@ impl Lookout {
 
     /// Starts a quiet spell: all pids so far are accounted for.
     pub fn arm(&mut self) {
-        self.etc.iter().for_each(sys::notify_on_read);
+        if let Some(etc) = &self.etc {
+            sys::notify_on_read(etc);
+        }
         self.last_pid = self.newest_pid();
     }
 
-    /// Looks for a stranger. Watching one is enough, as its end leads to another look.
-    pub fn look(&mut self) {
-        let first = processes::workload().first().and_then(|process| Pid::from_raw(process.pid));
-        self.occupied = first.is_some();
-        self.stranger = first.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    /// Watches one stranger, if there is any. That is enough, as its end leads to another look.
+    pub fn watch(&mut self, stranger: Option<&Process>) {
+        let pid = stranger.and_then(|process| Pid::from_raw(process.pid));
+        self.occupied = pid.is_some();
+        self.stranger = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    }
+
+    pub fn needs_polling(&self) -> bool {
+        self.occupied && self.stranger.is_none()
     }
 
     /// Whether a process came and went unseen since [`Self::arm`].
@@ -47,7 +53,8 @@ impl Lookout {
 
     /// The relay enters as any visitor does, so where it is in use the counter proves nothing.
     pub fn expect_relays(&mut self) {
-        (self.counter, self.last_pid) = (None, None);
+        self.counter = None;
+        self.last_pid = None;
     }
 
     fn newest_pid(&self) -> Option<u32> {

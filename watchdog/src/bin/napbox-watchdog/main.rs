@@ -1,24 +1,26 @@
 //! PID 1 for containers that stop themselves.
 //!
 //! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that could block
-//! or grow happens in a child that it forks: a [`keeper`] for each command, the [`tunnel`], the
-//! [`disk::meter`], and the [`reset`] of a spare. The [`relay`] is the same binary, run by the engine's exec.
+//! or grow happens in a child that it forks: a [`keeper`] for each command, a [`transfer`] for each file
+//! call, the [`tunnel`], the [`disk::meter`], the [`history`], and the [`reset`] of a spare. The same
+//! binary has a few [`tools`] too.
 
 mod arguments;
 mod cgroup;
 mod channel;
 mod deadlines;
 mod disk;
+mod history;
 mod identity;
 mod keeper;
 mod lookout;
 mod processes;
-
-mod relay;
 mod reset;
 mod seccomp;
 mod supervisor;
 mod sys;
+mod tools;
+mod transfer;
 mod tunnel;
 
 use std::io::{self, Write};
@@ -36,9 +38,12 @@ fn main() {
     });
     let result = match mode {
         Mode::Print(text) => writeln!(io::stdout(), "{text}").map(|()| 0),
-        Mode::Alone(settings, command) => Supervisor::alone(*settings, &command).map(Supervisor::run),
-        Mode::Sandbox(generation) => Supervisor::sandbox(&generation).map(Supervisor::run),
-        Mode::Relay => relay::run().map(|()| 0),
+        Mode::Alone { settings, command } => Supervisor::alone(*settings, &command).map(Supervisor::run),
+        Mode::Sandbox(settings) => Supervisor::sandbox(*settings).map(Supervisor::run),
+        Mode::Relay => tools::relay().map(|()| 0),
+        Mode::Install(path) => tools::install(&path).map(|()| 0),
+        Mode::Files(owner) => tools::serve_files(owner).map(|()| 0),
+        Mode::Probe(folder) => tools::probe(&folder).map(|()| 0),
     };
     sys::exit(result.unwrap_or_else(|error| {
         log(&error.to_string());
@@ -52,7 +57,7 @@ fn log(line: &str) {
 }
 
 /// Prefixes an error with what was being done.
-fn while_<E: Into<io::Error>>(doing: &'static str) -> impl FnOnce(E) -> io::Error {
+fn context<E: Into<io::Error>>(doing: &'static str) -> impl FnOnce(E) -> io::Error {
     move |error| io::Error::other(format!("cannot {doing}: {}", error.into()))
 }
 

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::control::WATCHDOG_ID;
+use napbox_protocol::control::WATCHDOG_ID;
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 
 use crate::sys;
@@ -31,7 +31,9 @@ pub fn workload() -> Vec<Process> {
     entries
         .filter_map(|entry| {
             let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| *pid != 1)?;
-            (entry.metadata().ok()?.uid() != WATCHDOG_ID).then_some(())?;
+            if entry.metadata().ok()?.uid() == WATCHDOG_ID {
+                return None;
+            }
             parse_stat(pid, &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))
         })
         // A folder in `/proc` belongs to the effective uid, which a child of ours may have lent to the workload.
@@ -65,19 +67,25 @@ fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
     })
 }
 
+pub struct Split {
+    pub descendants: Vec<Process>,
+    pub others: Vec<Process>,
+}
+
 /// Splits the workload into the processes below one of `roots`, and the rest.
-pub fn split_by_ancestor(roots: impl IntoIterator<Item = i32>) -> (Vec<Process>, Vec<Process>) {
+pub fn split_by_ancestor(roots: impl IntoIterator<Item = i32>) -> Split {
     let mut children = BTreeMap::<i32, Vec<Process>>::new();
     for process in workload() {
         children.entry(process.parent).or_default().push(process);
     }
-    let (mut below, mut parents) = (Vec::new(), Vec::from_iter(roots));
+    let mut descendants = Vec::new();
+    let mut parents = Vec::from_iter(roots);
     while let Some(parent) = parents.pop() {
         let generation = children.remove(&parent).unwrap_or_default();
         parents.extend(generation.iter().map(|process| process.pid));
-        below.extend(generation);
+        descendants.extend(generation);
     }
-    (below, children.into_values().flatten().collect())
+    Split { descendants, others: children.into_values().flatten().collect() }
 }
 
 /// Stops all that `find` lists, until no new one appears. Returns them in that order, parents first.
@@ -100,13 +108,17 @@ pub fn stop_all(find: impl Fn() -> Vec<Process>) -> Vec<i32> {
 
 /// Children go first, so that a shell never sees its job stopped.
 pub fn resume(stopped: Vec<i32>) {
-    stopped.into_iter().rev().for_each(|pid| sys::kill(pid, libc::SIGCONT));
+    for pid in stopped.into_iter().rev() {
+        sys::kill(pid, libc::SIGCONT);
+    }
 }
 
 /// Kills all that `find` lists. It stops them first: killing a process frees a pid for its siblings to fork into,
 /// while a stopped one keeps its place.
 pub fn kill_all(find: impl Fn() -> Vec<Process>) {
-    stop_all(find).into_iter().for_each(|pid| sys::kill(pid, libc::SIGKILL));
+    for pid in stop_all(find) {
+        sys::kill(pid, libc::SIGKILL);
+    }
 }
 
 /// Reaps every child that has ended. Returns whether any child is left.

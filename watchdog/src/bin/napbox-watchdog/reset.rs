@@ -9,9 +9,10 @@ use std::{
 };
 
 use cap_std::fs::Dir;
-use napbox_watchdog::{
-    control::{GATE, Settings, User},
-    tree,
+use napbox_files::remove;
+use napbox_protocol::{
+    control::GATE,
+    settings::{Settings, User},
 };
 use rustix::fs::{self as rfs, IFlags, Timestamps, UTIME_NOW};
 
@@ -97,7 +98,7 @@ fn wipe(path: &Path, mode: &fs::Permissions, user: User) -> io::Result<()> {
         }
     }
     let folder = Dir::from_std_file(folder);
-    tree::empty(&folder)?;
+    remove::empty(&folder)?;
     let now = rfs::Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     Ok(rfs::futimens(&folder, &Timestamps { last_access: now, last_modification: now })?)
 }

@@ -7,6 +7,7 @@
 use std::{io, os::fd::OwnedFd};
 
 use libc::{c_long, sock_filter};
+use napbox_protocol::settings::Settings;
 
 use crate::sys;
 
@@ -43,11 +44,11 @@ const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
-/// With `gates_allocations`, returns the descriptor on which they wait, if the kernel has that.
-pub fn install(workload_is_root: bool, gates_allocations: bool) -> io::Result<Option<OwnedFd>> {
-    let rules = refusals(workload_is_root);
+/// Under a disk limit, returns the descriptor on which allocations wait, if the kernel has that.
+pub fn install(settings: &Settings) -> io::Result<Option<OwnedFd>> {
+    let rules = refusals(settings.user.uid == 0);
     let allow = op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
-    if gates_allocations && can_continue_calls() {
+    if settings.disk.is_some() && can_continue_calls() {
         let mut program = [&rules[..], &allocation_gate(), &[allow]].concat();
         if let Ok(listener) = sys::install_seccomp_listener(&mut program) {
             return Ok(Some(listener));

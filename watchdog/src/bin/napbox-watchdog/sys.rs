@@ -1,4 +1,5 @@
-//! The system calls that no safe library offers. This is the only module with `unsafe`.
+//! The system calls that rustix lacks: by nix where it has them, and else raw.
+//! This is the only module with `unsafe`.
 #![allow(unsafe_code)]
 
 use std::{
@@ -8,6 +9,14 @@ use std::{
     ptr,
 };
 
+use nix::{
+    sys::{
+        resource::{UsageWho, getrusage},
+        signal::SigSet,
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::{self, ForkResult},
+};
 use rustix::process::Pid;
 
 fn check(result: libc::c_int) -> io::Result<libc::c_int> {
@@ -17,7 +26,10 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
 /// The child's pid in the parent, `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: this program has one thread, so the child inherits no held lock and may run any code.
-    check(unsafe { libc::fork() }).map(Pid::from_raw)
+    match unsafe { unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(Pid::from_raw(child.as_raw())),
+        ForkResult::Child => Ok(None),
+    }
 }
 
 /// Exits at once: nothing here is buffered, and exit handlers would only fault pages in.
@@ -26,19 +38,9 @@ pub fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-fn mask_signals(all: bool) -> libc::sigset_t {
-    let mut set = MaybeUninit::zeroed();
-    // SAFETY: the set is initialised by the first call before the second reads it, and all-zero is valid anyway.
-    unsafe {
-        let _ = if all { libc::sigfillset(set.as_mut_ptr()) } else { libc::sigemptyset(set.as_mut_ptr()) };
-        libc::sigprocmask(libc::SIG_SETMASK, set.as_ptr(), ptr::null_mut());
-        set.assume_init()
-    }
-}
-
 /// Undoes [`Signals::trap`], for a child about to execute a program.
 pub fn unblock_signals() {
-    mask_signals(false);
+    let _ = SigSet::empty().thread_set_mask();
 }
 
 /// Clears any "ignore" inherited from the engine, which children would inherit in turn. SIGPIPE stays
@@ -53,22 +55,17 @@ pub fn default_signal_dispositions() {
 }
 
 /// Every signal, blocked and readable from a descriptor.
-pub struct Signals(OwnedFd);
+pub struct Signals(SignalFd);
 
 impl Signals {
     pub fn trap() -> io::Result<Self> {
-        let set = mask_signals(true);
-        // SAFETY: the set outlives the call.
-        let fd =
-            check(unsafe { libc::signalfd(-1, &raw const set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC) })?;
-        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+        let all = SigSet::all();
+        all.thread_set_mask()?;
+        Ok(Self(SignalFd::with_flags(&all, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
     }
 
     pub fn next(&self) -> Option<i32> {
-        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-        rustix::io::read(&self.0, &mut info).ok()?;
-        info.first_chunk().copied().map(i32::from_ne_bytes)
+        self.0.read_signal().ok()??.ssi_signo.try_into().ok()
     }
 }
 
@@ -78,7 +75,8 @@ impl AsFd for Signals {
     }
 }
 
-/// Sends any signal, real-time ones too. A `target` of -1 is every other process in the container.
+/// Sends any signal, also a real-time one, which nix cannot name.
+/// A `target` of -1 is every other process in the container.
 pub fn kill(target: i32, signal: i32) {
     // SAFETY: takes no pointer. A target that has gone is not an error worth reporting.
     unsafe { libc::kill(target, signal) };
@@ -87,22 +85,13 @@ pub fn kill(target: i32, signal: i32) {
 /// Changes whose permissions apply to files, and who owns new ones, but not who may signal this process.
 /// Returns whether the kernel can.
 pub fn set_filesystem_ids(uid: u32, gid: u32) -> bool {
-    // SAFETY: takes no pointer, and changes only this process's credentials.
-    unsafe {
-        libc::setfsgid(gid);
-        libc::setfsuid(uid) != -1
-    }
+    unistd::setfsgid(gid.into());
+    unistd::setfsuid(uid.into()).as_raw() != u32::MAX
 }
 
 /// What the reaped children have written to disk, deleted files included.
 pub fn bytes_written_by_children() -> u64 {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the kernel writes at most one `rusage` there, and all-zero is a valid one if it fails.
-    let usage = unsafe {
-        libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr());
-        usage.assume_init()
-    };
-    usage.ru_oublock.unsigned_abs() * 512
+    getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.block_writes().unsigned_abs() * 512)
 }
 
 /// Makes `fd` survive exec under the number `target`. Only for a child about to execute a program.

@@ -9,12 +9,12 @@ use std::{
     path::Path,
 };
 
-use napbox_watchdog::{
+use napbox_protocol::{
     control::{CONTROL, PROXY, SOCKET},
     frame::CHUNK,
+    messages::Reply,
     outbox::Outbox,
-    poller::Poller,
-    protocol::Reply,
+    poller::{Event, Interest, Poller},
 };
 use rustix::{
     io::Errno,
@@ -22,7 +22,7 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 
-use crate::channel::{Channel, reply};
+use crate::channel::{Channel, Received, reply};
 
 struct Side {
     socket: OwnedFd,
@@ -51,15 +51,15 @@ pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
                 let (read, write) =
                     (side.reading && sides[1 - which].outbox.is_empty(), !side.outbox.is_empty());
                 if read || write {
-                    poller.watch(&side.socket, read, write, Ready::Side(index, which));
+                    poller.watch(&side.socket, Interest { read, write }, Ready::Side(index, which));
                 }
             }
         }
-        for (ready, hung_up) in poller.wait(None) {
-            match ready {
+        for Event { token, hung_up } in poller.wait(None) {
+            match token {
                 Ready::Orders if hung_up => return 0,
                 Ready::Orders => {
-                    while let Some((port, Some(client))) = orders.receive() {
+                    while let Some(Received { message: port, client: Some(client) }) = orders.receive() {
                         pairs.push(inwards(client, port));
                     }
                 }

@@ -1,1 +1,1 @@
-"""The asyncio client."""
+"""One of the two clients, which differ only in how they wait."""

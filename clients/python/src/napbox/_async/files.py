@@ -1,15 +1,18 @@
-"""A sandbox's workspace."""
+"""A sandbox's files."""
 
 from collections.abc import AsyncGenerator, AsyncIterable
 
 from .. import _calls as calls
+from .._copy import FolderCopy
+from .._local_files import is_folder
+from ..errors import InvalidInput, NotFound
 from ..options import LocalPath
 from ..results import Entry
 from .transport import Transport
 
 
 class AsyncFiles:
-    """Paths are relative to the workspace. These work on a stopped sandbox too."""
+    """A path is absolute, or below `~`, or relative to the workspace."""
 
     def __init__(self, transport: Transport, sandbox: str) -> None:
         self._transport, self._sandbox = transport, sandbox
@@ -31,12 +34,20 @@ class AsyncFiles:
         await self._transport.call(calls.write_file(self._sandbox, path, mode), content)
 
     async def upload(self, source: LocalPath, path: str, *, mode: int | None = None) -> None:
-        """Copies a local file in, in flat memory."""
-        await self._transport.upload(calls.write_file(self._sandbox, path, mode), source)
+        """Copies a local file or folder in, as `path`, in flat memory."""
+        if not is_folder(source):
+            await self._transport.upload(calls.write_file(self._sandbox, path, mode), source)
+        elif mode is None:
+            await self._transport.copy_folder(FolderCopy.upload(source, self._sandbox, path))
+        else:
+            raise InvalidInput("a folder's files keep their own modes", "leave out mode")
 
     async def download(self, path: str, destination: LocalPath) -> None:
-        """Copies a file out, in flat memory."""
-        await self._transport.download(calls.read_file(self._sandbox, path), destination)
+        """Copies a file or folder out, as `destination`, in flat memory."""
+        if (await self.stat(path)).kind == "folder":
+            await self._transport.copy_folder(FolderCopy.download(self._sandbox, path, destination))
+        else:
+            await self._transport.download(calls.read_file(self._sandbox, path), destination)
 
     async def symlink(self, target: str, path: str) -> None:
         await self._transport.call(calls.write_file(self._sandbox, path, symlink=target))
@@ -47,9 +58,23 @@ class AsyncFiles:
     async def stat(self, path: str) -> Entry:
         return await self._transport.call(calls.stat(self._sandbox, path))
 
+    async def exists(self, path: str) -> bool:
+        try:
+            await self.stat(path)
+        except NotFound:
+            # Only the file's absence is an answer, not the sandbox's.
+            await self.stat(".")
+            return False
+        return True
+
+    async def rename(self, path: str, to: str) -> None:
+        """Moves a file or folder, in place of any file or empty folder."""
+        await self._transport.call(calls.rename(self._sandbox, path, to))
+
     async def remove(self, path: str) -> None:
         """Removes a file, a symlink or a whole folder."""
         await self._transport.call(calls.remove_file(self._sandbox, path))
 
-    async def list(self, path: str = ".") -> list[Entry]:
-        return await self._transport.call(calls.list_folder(self._sandbox, path))
+    async def list(self, path: str = ".", *, recursive: bool = False, glob: str | None = None) -> list[Entry]:
+        """What a folder holds; or all below it; or what matches there, such as `**/*.py`."""
+        return await self._transport.call(calls.list_folder(self._sandbox, path, recursive, glob))

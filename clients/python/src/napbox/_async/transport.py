@@ -1,35 +1,43 @@
 """Sends calls over kept-alive connections."""
 
-import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing
-from typing import Any, BinaryIO, TypeAlias, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 import httpcore
 
+from .. import _copy
 from .._calls import Call
-from .._endpoint import Endpoint, network_errors
+from .._endpoint import Endpoint, network_errors, show_warnings
 from .._forks import withhold_from_forks
 from .._local_files import CHUNK, open_source, replacing
 from .._private_server import PrivateServer, locate
 from ..errors import from_answer
 from ..options import LocalPath
+from ._concurrency import Loop, blocking, current_loop, is_closed, run_program
 
 T = TypeVar("T")
 Content: TypeAlias = bytes | AsyncIterable[bytes]
 
 
+class _Owner(NamedTuple):
+    """A connection works only in the process and the event loop that made it."""
+
+    pid: int
+    loop: Loop
+    endpoint: Endpoint
+
+
 async def _read(file: BinaryIO) -> AsyncIterator[bytes]:
-    while chunk := await asyncio.to_thread(file.read, CHUNK):
+    while chunk := await blocking(file.read, CHUNK):
         yield chunk
 
 
 class Transport:
     def __init__(self, url: str | None, key: str | None) -> None:
         self._server = locate(url, key)
-        # A connection works only in the process and the event loop that made it.
-        self._pools: dict[tuple[int, asyncio.AbstractEventLoop, Endpoint], httpcore.AsyncConnectionPool] = {}
+        self._pools: dict[_Owner, httpcore.AsyncConnectionPool] = {}
 
     async def call(self, call: Call[T], content: Content = b"") -> T:
         return call.parse(b"".join([chunk async for chunk in self.chunks(call, content)]))
@@ -38,6 +46,7 @@ class Transport:
         with network_errors():
             async with aclosing(await self._send(call, content)) as response:
                 withhold_from_forks(response)
+                show_warnings(response)
                 if response.status >= 300:
                     raise from_answer(f"HTTP {response.status}", await response.aread())
                 async for chunk in response.aiter_stream():
@@ -51,27 +60,37 @@ class Transport:
         with replacing(destination) as file:
             async with aclosing(self.chunks(call)) as chunks:
                 async for chunk in chunks:
-                    await asyncio.to_thread(file.write, chunk)
+                    await blocking(file.write, chunk)
+
+    async def copy_folder(self, copy: _copy.FolderCopy) -> None:
+        server = self._server
+        endpoint = await blocking(server.ensure_running) if isinstance(server, PrivateServer) else server
+        _copy.conclude(await run_program(copy.arguments(), _copy.environment(endpoint)))
 
     async def close(self) -> None:
-        here = (os.getpid(), asyncio.get_running_loop())
-        for pool in [self._pools.pop(owner) for owner in list(self._pools) if owner[:2] == here]:
-            await pool.aclose()
+        for owner in list(self._pools):
+            if owner.pid == os.getpid() and owner.loop is current_loop():
+                await self._pools.pop(owner).aclose()
 
     async def _send(self, call: Call[Any], content: Content) -> httpcore.Response:
         server = self._server
         if not isinstance(server, PrivateServer):
             return await self._send_to(server, call, content)
-        endpoint = server.endpoint or await asyncio.to_thread(server.ensure_running)
+        endpoint = server.endpoint or await blocking(server.ensure_running)
         try:
             return await self._send_to(endpoint, call, content)
         except httpcore.ConnectError:
             # Nothing was sent, so nothing can run twice.
-            return await self._send_to(await asyncio.to_thread(server.ensure_running), call, content)
+            return await self._send_to(await blocking(server.ensure_running), call, content)
 
     async def _send_to(self, endpoint: Endpoint, call: Call[Any], content: Content) -> httpcore.Response:
-        owner = (os.getpid(), asyncio.get_running_loop(), endpoint)
-        if owner not in self._pools:
-            self._pools = {known: pool for known, pool in self._pools.items() if not known[1].is_closed()}
-            self._pools[owner] = httpcore.AsyncConnectionPool(**endpoint.pool_options())
-        return await self._pools[owner].handle_async_request(endpoint.request(call, content))
+        owner = _Owner(os.getpid(), current_loop(), endpoint)
+        pool = self._pools.get(owner) or self._new_pool(owner)
+        return await pool.handle_async_request(endpoint.request(call, content))
+
+    def _new_pool(self, owner: _Owner) -> httpcore.AsyncConnectionPool:
+        for known in list(self._pools):
+            if is_closed(known.loop):
+                self._pools.pop(known, None)
+        # Another thread may have made one meanwhile.
+        return self._pools.setdefault(owner, httpcore.AsyncConnectionPool(**owner.endpoint.pool_options()))

@@ -1,3 +1,4 @@
+# scripts/generate-clients writes this file from its namesake in _async.
 """Saved sandboxes."""
 
 from .. import _calls as calls

@@ -1,3 +1,4 @@
+# scripts/generate-clients writes this file from its namesake in _async.
 """The entry point."""
 
 from typing import Self, Unpack

@@ -1,3 +1,4 @@
+# scripts/generate-clients writes this file from its namesake in _async.
 """A detached command."""
 
 from .. import _calls as calls

@@ -1,3 +1,4 @@
+# scripts/generate-clients writes this file from its namesake in _async.
 """One sandbox."""
 
 from contextlib import suppress
@@ -74,4 +75,4 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         # The block may have removed it.
         with suppress(NotFound):
-            self.remove() if self._temporary else self.stop()
+            (self.remove() if self._temporary else self.stop())

@@ -1,3 +1,4 @@
+# scripts/generate-clients writes this file from its namesake in _async.
 """A command's events as they happen."""
 
 from collections.abc import Iterator
@@ -35,8 +36,10 @@ class Stream:
         self._input(b"", rows=rows, columns=columns)
 
     def close(self) -> None:
-        self._is_closed = True
-        self._chunks.close()
+        # After a `break` in a block, both the loop's finalizer and the block close it, in different tasks.
+        if not self._is_closed:
+            self._is_closed = True
+            self._chunks.close()
 
     def __iter__(self) -> Iterator[Event]:
         try:

@@ -1,19 +1,28 @@
-//! `fallocate` calls, which the kernel holds until PID 1 has answered.
+//! Requests for room that wait for PID 1's verdict: a file call's, and `fallocate` calls, which the
+//! kernel holds meanwhile.
 
 use std::{
     fs,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
 };
 
-use napbox_watchdog::control::Settings;
+use napbox_protocol::settings::Settings;
+use rustix::process::Pid;
 
 use super::meter::is_metered;
 use crate::{identity, sys};
 
 pub struct Allocation {
-    id: u64,
+    pub asker: Asker,
     /// What it would add to the sandbox's use.
     pub bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Asker {
+    /// A system call, by the kernel's id for it.
+    HeldCall(u64),
+    Transfer(Pid),
 }
 
 impl Allocation {
@@ -28,14 +37,6 @@ impl Allocation {
             let held = fs::metadata(&link).map_or(0, |file| file.blocks() * 512);
             offset.saturating_add(length).saturating_sub(held).min(length)
         });
-        Some(Self { id: call.id, bytes })
-    }
-
-    pub fn grant(self, listener: &OwnedFd) {
-        sys::answer_call(listener, self.id, None);
-    }
-
-    pub fn refuse(self, listener: &OwnedFd) {
-        sys::answer_call(listener, self.id, Some(libc::ENOSPC));
+        Some(Self { asker: Asker::HeldCall(call.id), bytes })
     }
 }

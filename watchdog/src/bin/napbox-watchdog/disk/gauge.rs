@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use napbox_watchdog::{
-    control::Settings,
-    usage::{difference, spare_space},
-};
+use napbox_files::usage::{difference, spare_space};
+use napbox_protocol::settings::Settings;
 use rustix::fs::{StatVfs, StatVfsMountFlags, statvfs};
 
 #[derive(Clone, Default)]
@@ -49,16 +47,21 @@ impl Gauge {
     pub fn sample(&mut self, settings: &Settings) -> u64 {
         // The paths are mostly on one filesystem, so their falls are not added up.
         let mut fall = 0;
+        let keep_free = settings.disk.as_ref().map_or(0, |limit| limit.keep_free);
         self.spare = None;
         for filesystem in &mut self.filesystems {
             let Ok(space) = statvfs(&filesystem.path) else { continue };
             fall = fall.max(filesystem.free.saturating_sub(free_bytes(&space)));
             filesystem.free = free_bytes(&space);
-            self.spare =
-                self.spare.into_iter().chain(spare_space(&space, settings.disk_context.keep_free)).min();
+            self.spare = self.spare.into_iter().chain(spare_space(&space, keep_free)).min();
         }
         self.growth = self.growth.saturating_add(fall);
         fall
+    }
+
+    /// Whether it is the host's free space, and not the limit, that has no room for `bytes`.
+    pub fn host_lacks(&self, bytes: u64) -> bool {
+        self.spare.is_some_and(|spare| spare.max(0).unsigned_abs() < bytes)
     }
 
     /// What a sandbox that holds `used` bytes may add. It is negative for one that is over.

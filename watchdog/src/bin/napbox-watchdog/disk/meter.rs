@@ -6,9 +6,10 @@ use std::{
     path::Path,
 };
 
-use napbox_watchdog::{
-    control::{CONTROL, ControlFile, DiskLimit, DiskUse, Settings},
-    usage::Tally,
+use napbox_files::usage::Tally;
+use napbox_protocol::{
+    control::{CONTROL, ControlFile, DiskUse},
+    settings::{DiskLimit, Settings},
 };
 
 use super::{SLACK, gauge::Gauge, writable};
@@ -71,9 +72,10 @@ impl<'a> Meter<'a> {
     }
 
     fn add_up(&self, elsewhere: &[impl AsRef<Path>], baseline: Option<u64>) -> DiskUse {
-        let context = &self.settings.disk_context;
         let mut tally = Tally::default();
-        context.exempt.iter().for_each(|mount| tally.exclude(mount));
+        for mount in &self.limit.exempt {
+            tally.exclude(mount);
+        }
 
         let borrowed = self.limit.borrowed.as_ref().map(|folder| tally.add_tree(folder));
         let baseline = borrowed.map(|size| baseline.unwrap_or(size));
@@ -86,7 +88,7 @@ impl<'a> Meter<'a> {
                 shared += size;
             }
         }
-        let created = i64::try_from(context.created.as_secs()).unwrap_or(0);
+        let created = i64::try_from(self.limit.created.as_secs()).unwrap_or(0);
         for folder in elsewhere {
             tally.add_changed(folder.as_ref(), created);
         }
@@ -127,5 +129,6 @@ fn add_deleted_files(tally: &mut Tally, settings: &Settings) {
 pub fn is_metered(settings: &Settings, path: &Path) -> bool {
     let name = path.as_os_str().as_encoded_bytes();
     let in_memory = name.starts_with(b"/memfd:") || path.starts_with("/dev");
-    !in_memory && !settings.disk_context.exempt.iter().any(|mount| path.starts_with(mount))
+    let mut exempt = settings.disk.iter().flat_map(|limit| &limit.exempt);
+    !in_memory && !exempt.any(|mount| path.starts_with(mount))
 }

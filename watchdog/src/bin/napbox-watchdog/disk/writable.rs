@@ -6,7 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use napbox_watchdog::control::{CONTROL, ControlFile, Settings, User};
+use napbox_protocol::{
+    control::{CONTROL, ControlFile},
+    settings::{Settings, User},
+};
 use serde::{Deserialize, Serialize};
 
 use super::meter::Reach;

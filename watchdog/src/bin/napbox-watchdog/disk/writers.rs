@@ -2,9 +2,9 @@
 
 use std::{fs, io, iter::Sum, thread, time::Duration};
 
-use napbox_watchdog::{
-    control::{Settings, User},
-    protocol::Cause,
+use napbox_protocol::{
+    messages::Cause,
+    settings::{Settings, User},
 };
 
 use super::{
@@ -30,7 +30,7 @@ pub struct Suspect {
 
 impl Suspect {
     fn tree(&self) -> Vec<Process> {
-        processes::split_by_ancestor([self.keeper]).0
+        processes::split_by_ancestor([self.keeper]).descendants
     }
 
     /// Even a way of writing that no counter shows takes CPU time.
@@ -108,7 +108,7 @@ pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
         let _ = writer.channel.send(&Order::Kill(Cause::Disk), None);
     }
     // Those of no command: the engine's exec has a parent outside, and an orphan has PID 1.
-    processes::kill_all(|| processes::split_by_ancestor([0, 1]).0);
+    processes::kill_all(|| processes::split_by_ancestor([0, 1]).descendants);
     // What they wrote during the measurement would otherwise be laid at the door of those who are left.
     thread::sleep(DYING);
     meter.measure(reach);

@@ -1,9 +1,9 @@
 //! One command's share in the disk limit. Most commands are over before PID 1 next measures, which would then blame
 //! the next one.
 
-use std::path::Path;
+use std::borrow::Cow;
 
-use napbox_watchdog::control::{CONTROL, ControlFile, Settings};
+use napbox_protocol::settings::Settings;
 
 use crate::{
     disk::{
@@ -17,7 +17,8 @@ use crate::{
 };
 
 pub struct DiskShare<'a> {
-    settings: &'a Settings,
+    /// A copy, as the limit may change while the command runs.
+    settings: Cow<'a, Settings>,
     gauge: Gauge,
     /// Bytes in use when the command began.
     before: u64,
@@ -39,7 +40,13 @@ impl<'a> DiskShare<'a> {
                 throttle = Throttle::choose(room, meter.added_while_over());
             }
         }
-        Self { settings, gauge, before, throttle }
+        Self { settings: Cow::Borrowed(settings), gauge, before, throttle }
+    }
+
+    pub fn set_limit(&mut self, bytes: u64) {
+        if let Some(limit) = &mut self.settings.to_mut().disk {
+            limit.bytes = bytes;
+        }
     }
 
     /// Whether the command, which has ended with `code`, passed the limit or was refused for it.
@@ -52,20 +59,18 @@ impl<'a> DiskShare<'a> {
         let was_refused = is_throttled
             && (code == 128 + libc::SIGXFSZ || writers::may_have_written(LARGEST_FILE, self.settings.user));
         let earlier = self.gauge.growth;
-        let fall = self.gauge.sample(self.settings);
+        let fall = self.gauge.sample(&self.settings);
         let written = sys::bytes_written_by_children();
         let growth = earlier.saturating_add(fall.max(written));
         // A program that ignores SIGXFSZ fails having written no more than the slack.
         let failed_throttled = is_throttled && code != 0 && written > 0;
         let may_be_over =
-            growth > SLACK && self.gauge.room(self.settings, self.before.saturating_add(growth)) < 0;
+            growth > SLACK && self.gauge.room(&self.settings, self.before.saturating_add(growth)) < 0;
         let is_suspect = was_refused || failed_throttled || (may_be_over && (ran_alone || written > SLACK));
         if !is_suspect {
             return false;
         }
-        // The limit may have been raised since the command began.
-        let latest = Settings::load(Path::new(CONTROL));
-        let Some(meter) = Meter::take(latest.as_ref().unwrap_or(self.settings)) else { return false };
+        let Some(meter) = Meter::take(&self.settings) else { return false };
         let used = meter.measure(Reach::Everywhere);
         was_refused || meter.has_overfilled(self.before, used) || (failed_throttled && used > self.before)
     }

@@ -1,7 +1,6 @@
 //! Starting a command's first process.
 
 use std::{
-    convert::Infallible,
     env,
     ffi::OsStr,
     fs::{self, File},
@@ -13,12 +12,10 @@ use std::{
     process::Command,
 };
 
-use cap_std::{ambient_authority, fs::Dir};
-use napbox_watchdog::{
-    bundle::Bundle,
-    control::{Settings, User},
+use napbox_protocol::{
     frame,
-    protocol::{Launch, LaunchError, Program, REPORT_FD, Step},
+    messages::{Launch, LaunchError, REPORT_FD, Step},
+    settings::{Settings, User},
 };
 use rustix::{
     fs::{MemfdFlags, memfd_create},
@@ -47,23 +44,23 @@ pub fn spawn(
     mark: Option<u32>,
     throttle: Throttle,
 ) -> Result<Child, LaunchError> {
+    let user = identity::choose_user(settings, launch.user).map_err(at(Step::Prepare))?;
+    let user = User { group: mark, ..user };
     // Unless the workload owns its pipes, it cannot open `/dev/stdout`.
-    let (stdio, ends) =
-        identity::as_owner(settings.user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
+    let (stdio, ends) = identity::as_owner(user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
     let report = launch.report.then(|| memfd_create("report", MemfdFlags::CLOEXEC).map(File::from));
     let report = report.transpose().map_err(at(Step::Prepare))?;
-    let (starting, verdict) = io::pipe().map_err(at(Step::Prepare))?;
+    let (starting, mut verdict) = io::pipe().map_err(at(Step::Prepare))?;
     if let Some(pid) = sys::fork().map_err(at(Step::Fork))? {
         return Ok(Child { pid, starting: OwnedFd::from(starting).into(), stdio, report });
     }
     drop(stdio);
-    let user = User { group: mark, ..settings.user };
-    let mut verdict = Some(verdict);
-    let Err(error) = throttle
-        .apply()
-        .map_err(at(Step::Prepare))
-        .and_then(|()| execute(launch, (settings, user), ends, report, || drop(verdict.take())));
-    let _ = verdict.map(|mut verdict| verdict.write_all(&frame::encode(&error)));
+    let prepared = prepare(launch, user, ends, report).and_then(|()| Ok(throttle.apply()?));
+    let error = match prepared {
+        Ok(()) => execute(launch, settings),
+        Err(error) => at(Step::Prepare)(error),
+    };
+    let _ = verdict.write_all(&frame::encode(&error));
     sys::exit(127)
 }
 
@@ -74,21 +71,12 @@ pub fn failure(mut starting: File) -> Option<LaunchError> {
     frame::decode(&bytes[..read]).ok()
 }
 
-fn execute(
-    launch: &Launch,
-    (settings, user): (&Settings, User),
-    ends: [OwnedFd; 3],
-    report: Option<File>,
-    started: impl FnOnce(),
-) -> Result<Infallible, LaunchError> {
-    prepare(launch, user, ends, report).map_err(at(Step::Prepare))?;
-    env::set_current_dir(&launch.cwd).map_err(at(Step::Chdir))?;
-    let Program::Argv(argv) = &launch.program else {
-        started();
-        let result = transfer(&launch.program).inspect_err(|error| drop(write!(io::stderr(), "{error}")));
-        sys::exit(result.map_or(1, |()| 0))
-    };
-    let mut argv = argv.iter().map(|argument| OsStr::from_bytes(argument));
+/// Returns only if the program cannot be started.
+fn execute(launch: &Launch, settings: &Settings) -> LaunchError {
+    if let Err(error) = env::set_current_dir(&launch.cwd) {
+        return at(Step::Chdir)(error);
+    }
+    let mut argv = launch.argv.iter().map(|argument| OsStr::from_bytes(argument));
     let (name, image_path) = (argv.next().unwrap_or_default(), env::var_os("PATH").unwrap_or_default());
     let exec = |program: &OsStr| {
         let variables = settings.env.iter().chain(&launch.env).map(|(name, value)| (name, value));
@@ -103,7 +91,7 @@ fn execute(
     {
         error = exec(program.as_os_str());
     }
-    Err(at(Step::Exec)(error))
+    at(Step::Exec)(error)
 }
 
 fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>) -> io::Result<()> {
@@ -115,7 +103,9 @@ fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>
     stdio::dup2_stdin(input)?;
     stdio::dup2_stdout(output)?;
     stdio::dup2_stderr(errors)?;
-    report.map(|report| sys::inherit_as(report, REPORT_FD)).transpose()?;
+    if let Some(report) = report {
+        sys::inherit_as(report, REPORT_FD)?;
+    }
     // When memory runs out, the kernel is to pick the workload and not its watchers.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
     identity::become_workload(user)?;
@@ -123,27 +113,4 @@ fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>
     set_parent_process_death_signal(Some(Signal::KILL))?;
     sys::unblock_signals();
     Ok(())
-}
-
-fn transfer(program: &Program) -> io::Result<()> {
-    let here = Dir::open_ambient_dir(".", ambient_authority())?;
-    let Program::Pack(paths, limit) = program else {
-        let mut bytes = Vec::new();
-        io::stdin().read_to_end(&mut bytes)?;
-        return frame::decode::<Bundle>(&bytes)?.place(&here);
-    };
-    let mut bundle = Bundle::default();
-    for path in paths {
-        // The path asked for is followed, as `cp` would; what does not exist is reported by its absence.
-        let Ok(real) = fs::canonicalize(path) else { continue };
-        let (Some(parent), Some(name)) = (real.parent(), real.file_name()) else { continue };
-        bundle.add(
-            &Dir::open_ambient_dir(parent, ambient_authority())?,
-            name.as_ref(),
-            path.into(),
-            *limit,
-        )?;
-    }
-    io::stdout().write_all(&frame::encode(&bundle))?;
-    io::stdout().flush()
 }

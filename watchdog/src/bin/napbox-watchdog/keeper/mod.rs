@@ -2,30 +2,36 @@
 //! command's tree is exactly its descendants, whatever they do with `setsid` or double forks.
 
 mod disk;
+mod journal;
 mod launch;
 mod mask;
 mod readers;
+mod refusals;
 mod ring;
 mod stdio;
 mod stragglers;
 mod tree;
 
-use std::{fs::File, os::unix::fs::FileExt, os::unix::net::UnixStream, path::Path, time::Duration};
+use std::{fs::File, os::unix::fs::FileExt, os::unix::net::UnixStream, time::Duration};
 
-use napbox_watchdog::{
-    control::{CONTROL, Settings},
+use napbox_protocol::{
     frame::{self, CHUNK, Inbox},
     journal::{Entry, Stream},
-    poller::Poller,
-    protocol::{Cause, CommandInfo, Exit, Input, Launch, MAX_REPORT, Reply, StopReason, Watch},
+    messages::{Cause, CommandInfo, Exit, Input, Launch, MAX_REPORT, Reply, StopReason, Watch},
+    poller::{Event, Interest, Poller},
+    settings::Settings,
 };
 use rustix::process::{Pid, WaitStatus, getpid, set_child_subreaper};
 use serde::{Deserialize, Serialize};
 
-use self::{disk::DiskShare, readers::Reader, ring::Ring, stdio::Stdio, stragglers::Stragglers, tree::Tree};
+pub use self::tree::Tree;
+use self::{
+    disk::DiskShare, journal::Journal, readers::Reader, refusals::Refusals, ring::Ring, stdio::Stdio,
+    stragglers::Stragglers,
+};
 use crate::{
     cgroup::OomCounter,
-    channel::{Channel, reply},
+    channel::{Channel, Received, reply},
     deadlines::now,
     disk::gauge::Gauge,
     processes,
@@ -38,12 +44,16 @@ pub const LEFT_NO_ENTRY: i32 = 0;
 const KILL_AGAIN: Duration = Duration::from_millis(20);
 /// How often to look for members of the tree whose end brings no signal.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
-/// How often, and how many times, to try again to write the journal on a full disk. Meanwhile the keeper answers for it.
-const JOURNAL_AGAIN: Duration = Duration::from_secs(1);
-const JOURNAL_ATTEMPTS: u32 = 3600;
+
+/// Who wants a command run.
+pub enum Origin {
+    /// A client, which has yet to send the launch.
+    Client(UnixStream),
+    Resident(Launch),
+}
 
 pub struct Assignment {
-    pub client: UnixStream,
+    pub origin: Origin,
     pub channel: Channel,
     pub info: CommandInfo,
     pub alone: bool,
@@ -55,6 +65,8 @@ struct End {
     exit: Exit,
     /// Whether a process that it left behind can still write to its output.
     output_open: bool,
+    /// What the proxy refused meanwhile.
+    refused: Vec<String>,
 }
 
 /// The end of the first process, while the output may not have ended yet.
@@ -73,6 +85,8 @@ pub enum Order {
     Stopping(StopReason),
     /// Another command has started, so an OOM kill need not be this one's.
     NotAlone,
+    /// The disk limit is now this.
+    DiskLimit(u64),
 }
 
 /// From a keeper to PID 1.
@@ -107,10 +121,8 @@ struct Keeper<'a> {
     stopping: bool,
     cause: Option<Cause>,
     end: Option<End>,
-    /// Whether the journal is to know of this command; a spare has none.
-    journaled: Option<bool>,
-    /// How many more times to try a journal entry that could not be written.
-    journal_attempts: u32,
+    journal: Journal,
+    refusals: Option<Refusals<'a>>,
 }
 
 enum Ready {
@@ -125,20 +137,28 @@ enum Ready {
 pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32 {
     // Under gVisor, an inherited signalfd would go on watching PID 1.
     let Ok(signals) = &Signals::trap() else { return LEFT_NO_ENTRY };
-    let Assignment { client, channel, info, alone, gauge } = assignment;
+    let Assignment { origin, channel, info, alone, gauge } = assignment;
     let _ = set_child_subreaper(Some(getpid()));
     let disk = DiskShare::begin(settings, gauge);
-    let (oom_before, launch) = (oom.read(), await_launch(&client, &channel));
-    let (began, tree) = (now(), Tree::new(settings.marks_commands));
-    let child = launch.as_ref().map(|launch| launch::spawn(launch, settings, tree.mark(), disk.throttle));
-    let (launch, child) = match (launch, child) {
-        (Some(launch), Some(Ok(child))) => (launch, child),
-        (_, failure) => {
+    let oom_before = oom.read();
+    let refusals = Refusals::begin(settings);
+    let (launch, client) = match origin {
+        Origin::Client(client) => (await_launch(&client, &channel), Some(client)),
+        Origin::Resident(launch) => (Some(launch), None),
+    };
+    let Some(launch) = launch else {
+        let _ = channel.send(&Note::AllExited, None);
+        return LEFT_NO_ENTRY;
+    };
+    let began = now();
+    let tree = Tree::of(getpid().as_raw_pid(), settings);
+    let child = match launch::spawn(&launch, settings, tree.mark(), disk.throttle) {
+        Ok(child) => child,
+        Err(error) => {
             let _ = channel.send(&Note::AllExited, None);
-            failure
-                .and_then(Result::err)
-                .into_iter()
-                .for_each(|error| reply(&client, &Reply::NotStarted(error)));
+            if let Some(client) = &client {
+                reply(client, &Reply::NotStarted(error));
+            }
             return LEFT_NO_ENTRY;
         }
     };
@@ -153,7 +173,7 @@ pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32
         stdio: child.stdio,
         report: child.report,
         ring: Ring::default(),
-        readers: vec![Reader::owner(client)],
+        readers: client.into_iter().map(Reader::owner).collect(),
         oom,
         oom_before,
         settings,
@@ -166,15 +186,15 @@ pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32
         stopping: false,
         cause: None,
         end: None,
-        journal_attempts: 0,
-        journaled: settings.spare.is_none().then_some(false),
+        journal: Journal::new(settings),
+        refusals,
     };
     drop(launch);
     let mut buffer = Vec::with_capacity(CHUNK);
     while keeper.is_needed() {
         keeper.turn(signals, &mut buffer);
     }
-    LEFT_NO_ENTRY + i32::from(keeper.journaled == Some(true))
+    LEFT_NO_ENTRY + i32::from(keeper.journal.has_entry)
 }
 
 /// Gives up if the client leaves, or takes so long that it must be stuck.
@@ -188,14 +208,14 @@ fn await_launch(client: &UnixStream, channel: &Channel) -> Option<Launch> {
         }
         let mut poller = Poller::default();
         poller.readable(Some(client), true);
-        poller.watch(channel, false, false, false);
-        poller.wait(Some(PATIENCE)).first().filter(|(is_client, _)| *is_client)?;
+        poller.watch(channel, Interest::HANG_UP, false);
+        poller.wait(Some(PATIENCE)).first().filter(|is_client| is_client.token)?;
     }
 }
 
 impl Keeper<'_> {
     fn is_needed(&self) -> bool {
-        let is_awaited = !self.readers.is_empty() || self.journal_attempts > 0;
+        let is_awaited = !self.readers.is_empty() || self.journal.next_attempt().is_some();
         self.has_children || self.end.is_none() || (is_awaited && !self.stopping)
     }
 
@@ -219,7 +239,7 @@ impl Keeper<'_> {
             deadline.map(|at| at.saturating_sub(now())).filter(|_| !self.killing),
             (self.killing && self.has_children).then_some(KILL_AGAIN),
             self.watches_strays().then_some(LOOK_AGAIN),
-            (self.journal_attempts > 0).then_some(JOURNAL_AGAIN),
+            self.journal.next_attempt(),
         ];
         waits.into_iter().flatten().min()
     }
@@ -236,21 +256,25 @@ impl Keeper<'_> {
             }
         }
         if let Some(input) = self.stdio.blocked_input() {
-            poller.watch(input, false, true, Ready::Input);
+            poller.watch(input, Interest::WRITE, Ready::Input);
         }
         let takes_input = self.stdio.blocked_input().is_none();
         for (index, reader) in self.readers.iter().enumerate() {
-            poller.watch(&reader.client, takes_input, reader.is_blocked(), Ready::Reader(index));
+            poller.watch(
+                &reader.client,
+                Interest { read: takes_input, write: reader.is_blocked() },
+                Ready::Reader(index),
+            );
         }
         let events = poller.wait(self.patience());
-        if events.is_empty() && self.journal_attempts > 0 {
-            self.retry_journal();
+        if events.is_empty() && self.journal.next_attempt().is_some() {
+            self.write_journal();
         }
         if let Some(first) = self.first_exit.as_mut().filter(|_| held_back) {
             first.stragglers.excuse();
         }
-        for (ready, hung_up) in events {
-            match ready {
+        for Event { token, hung_up } in events {
+            match token {
                 Ready::Orders => self.take_orders(),
                 Ready::Signals => self.reap(signals),
                 Ready::Starting => self.confirm_start(),
@@ -299,7 +323,7 @@ impl Keeper<'_> {
     }
 
     fn take_orders(&mut self) {
-        while let Some((order, client)) = self.channel.receive() {
+        while let Some(Received { message: order, client }) = self.channel.receive() {
             match order {
                 Order::Watch(watch) => {
                     let until = (!watch.follow || self.end.is_some()).then(|| self.ring.end());
@@ -309,22 +333,30 @@ impl Keeper<'_> {
                     continue;
                 }
                 Order::Signal(signal) => {
-                    self.tree.members().iter().for_each(|process| sys::kill(process.pid, signal))
+                    for process in self.tree.members() {
+                        sys::kill(process.pid, signal);
+                    }
                 }
-                Order::Kill(cause) => (self.cause, self.killing) = (self.cause.or(Some(cause)), true),
+                Order::Kill(cause) => {
+                    self.cause.get_or_insert(cause);
+                    self.killing = true;
+                }
                 Order::Stopping(reason) => {
                     self.stopping = true;
                     if self.first_exit.is_none() {
                         self.cause.get_or_insert(Cause::Stopped(reason));
                     }
                     // The owner may be too slow for the time that is left; it finds the rest in the journal.
-                    if self.owner_offset().is_some() || self.journal_attempts > 0 {
+                    if self.owner_offset().is_some() || self.journal.next_attempt().is_some() {
                         self.write_journal();
                     }
                 }
                 Order::NotAlone => self.alone = false,
+                Order::DiskLimit(bytes) => self.disk.set_limit(bytes),
             }
-            client.iter().for_each(|client| reply(client, &Reply::Done));
+            if let Some(client) = client {
+                reply(&client, &Reply::Done);
+            }
         }
     }
 
@@ -399,9 +431,10 @@ impl Keeper<'_> {
         let oom_killed = suspect && self.oom.read() > self.oom_before;
         let signal = status.terminating_signal();
         let exit = Exit { code, signal, cause: self.cause, oom_killed, duration, report };
-        self.end = Some(End { exit, output_open });
+        let refused = self.refusals.as_ref().map(Refusals::since).unwrap_or_default();
+        self.end = Some(End { exit, output_open, refused });
         self.readers.iter_mut().for_each(|reader| reader.end_at(self.ring.end()));
-        if self.journaled == Some(true) {
+        if self.journal.has_entry {
             self.write_journal();
         }
     }
@@ -420,33 +453,13 @@ impl Keeper<'_> {
     }
 
     fn write_journal(&mut self) {
-        let Some(journaled) = &mut self.journaled else { return };
-        *journaled = true;
-        let mut entry = Entry {
+        self.journal.write(|| Entry {
             info: self.info.clone(),
             // The report may hold secrets, and is for the owner alone.
             exit: self.end.as_ref().map(|end| Exit { report: Vec::new(), ..end.exit.clone() }),
             offset: self.ring.start(),
             output: self.ring.runs(),
             output_open: self.end.as_ref().is_some_and(|end| end.output_open),
-        };
-        self.journal_attempts = 0;
-        if entry.save(Path::new(CONTROL)).is_ok() {
-            return;
-        }
-        self.journal_attempts = JOURNAL_ATTEMPTS;
-        // On a full disk it has to fit the block that it has, which may be of 4 KiB or of 1.
-        for bytes in [2048, 0] {
-            entry.shorten(bytes);
-            if entry.save(Path::new(CONTROL)).is_ok() {
-                return;
-            }
-        }
-    }
-
-    fn retry_journal(&mut self) {
-        let left = self.journal_attempts - 1;
-        self.write_journal();
-        self.journal_attempts = self.journal_attempts.min(left);
+        });
     }
 }

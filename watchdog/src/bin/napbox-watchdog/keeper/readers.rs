@@ -2,10 +2,10 @@
 
 use std::{io, os::unix::net::UnixStream};
 
-use napbox_watchdog::{
+use napbox_protocol::{
     frame::{self, CHUNK, Inbox, Tag},
+    messages::{Input, Reply},
     outbox::Outbox,
-    protocol::{Exit, Input, Reply},
 };
 
 use super::{End, ring::Ring, stdio::Stdio};
@@ -27,8 +27,16 @@ pub struct Reader {
 
 impl Reader {
     pub fn owner(client: UnixStream) -> Self {
-        let (inbox, outbox) = Default::default();
-        Self { client, is_owner: true, inbox, outbox, offset: 0, until: None, concluded: false, gone: false }
+        Self {
+            client,
+            is_owner: true,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            offset: 0,
+            until: None,
+            concluded: false,
+            gone: false,
+        }
     }
 
     pub fn watcher(client: UnixStream, greeting: &Reply, offset: u64, until: Option<u64>) -> Self {
@@ -89,15 +97,23 @@ impl Reader {
                 self.offset += bytes.len() as u64;
             } else if self.until.is_some() {
                 self.concluded = true;
-                self.say(&end_of_command.map_or(Reply::Done, |End { exit, output_open }| {
-                    let report = if self.is_owner { exit.report.clone() } else { Vec::new() };
-                    Reply::Exited { exit: Exit { report, ..exit.clone() }, output_open: *output_open }
-                }))?;
+                self.say_end(end_of_command)?;
             } else {
                 break;
             }
         }
         Ok(self.concluded && self.outbox.is_empty())
+    }
+
+    fn say_end(&mut self, end: Option<&End>) -> io::Result<()> {
+        let Some(End { exit, output_open, refused }) = end else { return self.say(&Reply::Done) };
+        let mut exit = exit.clone();
+        if !self.is_owner {
+            exit.report.clear();
+        } else if !refused.is_empty() {
+            self.say(&Reply::Refused(refused.clone()))?;
+        }
+        self.say(&Reply::Exited { exit, output_open: *output_open })
     }
 
     fn say(&mut self, reply: &Reply) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use napbox_watchdog::journal::Stream;
+use napbox_protocol::journal::Stream;
 use serde_bytes::ByteBuf;
 
 const CAPACITY: usize = 1 << 20;

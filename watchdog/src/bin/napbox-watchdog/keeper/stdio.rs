@@ -2,12 +2,12 @@
 
 use std::{fs::File, io, os::fd::OwnedFd, time::Duration};
 
-use napbox_watchdog::{
+use napbox_protocol::{
     frame::CHUNK,
     journal::Stream,
+    messages::{Launch, TerminalSize},
     outbox::Outbox,
-    poller::Poller,
-    protocol::{Launch, TerminalSize},
+    poller::{Interest, Poller},
 };
 use rustix::{
     buffer::spare_capacity,
@@ -68,7 +68,9 @@ impl Stdio {
     /// Whether some process can still write to either output.
     pub fn has_writers(&self) -> bool {
         let mut poller = Poller::default();
-        self.outputs.iter().flatten().for_each(|output| poller.watch(output, false, false, ()));
+        for output in self.outputs.iter().flatten() {
+            poller.watch(output, Interest::HANG_UP, ());
+        }
         poller.wait(Some(Duration::ZERO)).len() < self.outputs.iter().flatten().count()
     }
 
@@ -129,7 +131,9 @@ impl Stdio {
     }
 
     pub fn resize(&self, size: TerminalSize) {
-        self.input.iter().filter(|_| self.terminal).for_each(|master| resize(master, size));
+        if let Some(master) = self.input.as_ref().filter(|_| self.terminal) {
+            resize(master, size);
+        }
     }
 }
 

@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::{control::User, poller::Poller};
+use napbox_protocol::{
+    poller::{Interest, Poller},
+    settings::User,
+};
 
 use crate::{deadlines::now, identity, processes::Process};
 
@@ -87,7 +90,7 @@ fn backlog(pid: i32) -> Option<u64> {
     fs::metadata(&path).ok().filter(|input| input.file_type().is_fifo())?;
     let pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut poller = Poller::default();
-    poller.watch(&pipe, false, false, ());
+    poller.watch(&pipe, Interest::HANG_UP, ());
     let has_ended = !poller.wait(Some(Duration::ZERO)).is_empty();
     rustix::io::ioctl_fionread(&pipe).ok().filter(|_| has_ended)
 }

@@ -1,6 +1,6 @@
 //! Which processes are a command's.
 
-use rustix::process::getpid;
+use napbox_protocol::settings::Settings;
 
 use crate::processes::{self, Process};
 
@@ -9,31 +9,40 @@ const FIRST_MARK: u32 = 20_000;
 
 #[derive(Clone, Copy)]
 pub enum Tree {
-    /// The keeper's descendants, as it inherits every orphan.
-    Descendants,
-    /// The members of a group that the command cannot leave. gVisor accepts a subreaper and gives it no orphans.
+    /// The descendants of the keeper with this pid, as it inherits every orphan.
+    Descendants(i32),
+    /// The members of a group that the command cannot leave. gVisor accepts a subreaper and gives it
+    /// no orphans.
     Marked(u32),
 }
 
 impl Tree {
-    pub fn new(marks: bool) -> Self {
-        if marks {
-            Self::Marked(FIRST_MARK + getpid().as_raw_pid().unsigned_abs())
+    pub fn of(keeper: i32, settings: &Settings) -> Self {
+        if settings.marks_commands {
+            Self::Marked(FIRST_MARK + keeper.unsigned_abs())
         } else {
-            Self::Descendants
+            Self::Descendants(keeper)
         }
     }
 
     pub fn mark(self) -> Option<u32> {
-        if let Self::Marked(group) = self { Some(group) } else { None }
+        match self {
+            Self::Marked(group) => Some(group),
+            Self::Descendants(_) => None,
+        }
+    }
+
+    pub fn has_mark(self, process: &Process) -> bool {
+        self.mark().is_some_and(|group| processes::status_field(process.pid, "Groups:").contains(&group))
     }
 
     pub fn members(self) -> Vec<Process> {
-        let Self::Marked(group) = self else {
-            return processes::split_by_ancestor([getpid().as_raw_pid()]).0;
-        };
-        let is_marked = |process: &Process| processes::status_field(process.pid, "Groups:").contains(&group);
-        processes::workload().into_iter().filter(is_marked).collect()
+        match self {
+            Self::Descendants(keeper) => processes::split_by_ancestor([keeper]).descendants,
+            Self::Marked(_) => {
+                processes::workload().into_iter().filter(|process| self.has_mark(process)).collect()
+            }
+        }
     }
 
     /// Whether a member lives that is not the keeper's child, and whose end no signal will tell of.

@@ -2,7 +2,7 @@
 
 use std::{ops::ControlFlow::Continue, os::fd::OwnedFd, time::Duration};
 
-use napbox_watchdog::control::Settings;
+use napbox_protocol::settings::Settings;
 use rustix::process::Pid;
 
 use super::{Command, Flow, Job, Supervisor};
@@ -10,12 +10,13 @@ use crate::{
     deadlines::now,
     disk::{
         SLACK,
-        allocations::Allocation,
+        allocations::{Allocation, Asker},
         gauge::Gauge,
         meter::{Reach, last_measured},
         writers,
     },
     processes, sys,
+    transfer::Verdict,
 };
 
 const WHILE_BUSY: Duration = Duration::from_secs(1);
@@ -123,32 +124,26 @@ impl DiskWatch {
         self.room(settings).min(0).unsigned_abs().min(self.gauge.growth)
     }
 
-    fn grant(&mut self, allocation: Allocation) {
-        self.gauge.growth += allocation.bytes;
-        self.allocated += allocation.bytes;
-        self.last_granted = allocation.bytes;
-        if let Some(listener) = &self.listener {
-            allocation.grant(listener);
-        }
-    }
-
-    /// The slack is for the blocks in which the filesystem keeps track of the allocation.
-    fn has_room_for(&self, allocation: &Allocation, settings: &Settings) -> bool {
-        let room = self.room(settings).max(0).unsigned_abs();
-        allocation.bytes <= room.saturating_sub(SLACK)
+    /// Counts bytes that have been written, or are about to be, until a measurement sees them.
+    pub fn expect(&mut self, bytes: u64) {
+        self.gauge.growth = self.gauge.growth.saturating_add(bytes);
     }
 }
 
 impl Supervisor {
+    fn may_be_writing(&self) -> bool {
+        self.is_busy() || self.residents().next().is_some()
+    }
+
     fn watches_disk(&self) -> bool {
-        self.settings.disk.is_some() && (self.disk.owed || self.is_busy())
+        self.settings.disk.is_some() && (self.disk.owed || self.may_be_writing())
     }
 
     pub(super) fn next_disk_check(&self) -> Option<Duration> {
         let room = self.disk.room(&self.settings).max(0).unsigned_abs();
         let gap = Duration::from_millis(room / (FASTEST_WRITER / 1000))
             .clamp(self.disk.shortest_gap(&self.settings), WHILE_BUSY);
-        let sample = (self.watches_disk() && self.is_busy()).then_some(self.disk.sampled + gap);
+        let sample = (self.watches_disk() && self.may_be_writing()).then_some(self.disk.sampled + gap);
         sample.into_iter().chain(self.next_measurement()).min()
     }
 
@@ -234,7 +229,8 @@ impl Supervisor {
             allocations: std::mem::take(&mut self.disk.doubtful),
             paused: None,
         };
-        measurement.pid = self.fork(|| Job::Measure(reach))?.ok();
+        let suspects = || self.commands.iter().filter_map(Command::as_suspect).collect::<Vec<_>>();
+        measurement.pid = self.fork(|| Job::Measure { reach, suspects: suspects() })?.ok();
         self.disk.owed = false;
         self.disk.written_by_ended = sys::bytes_written_by_children();
         self.lookout.arm();
@@ -242,8 +238,8 @@ impl Supervisor {
             self.disk.running = Some(measurement);
         } else if is_near {
             // Holding every pid must not be a way past the limit.
-            let suspects: Vec<_> = self.commands.iter().filter_map(Command::as_suspect).collect();
-            writers::enforce(&self.settings, reach, &suspects);
+
+            writers::enforce(&self.settings, reach, &suspects());
             self.conclude_measurement(measurement);
         } else {
             self.disk.last_ended = now();
@@ -269,13 +265,8 @@ impl Supervisor {
         if !measurement.allocations.is_empty() {
             self.discount_neighbours();
         }
-        let disk = &mut self.disk;
         for allocation in measurement.allocations {
-            if disk.has_room_for(&allocation, &self.settings) {
-                disk.grant(allocation);
-            } else if let Some(listener) = &disk.listener {
-                allocation.refuse(listener);
-            }
+            if self.has_room_for(&allocation) { self.grant(allocation) } else { self.refuse(&allocation) }
         }
         let paused = measurement.paused.unwrap_or_default();
         match &mut self.freeze {
@@ -284,16 +275,64 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn judge_allocation(&mut self) {
-        let received =
-            self.disk.listener.as_ref().and_then(|listener| Allocation::receive(listener, &self.settings));
-        let Some(allocation) = received else { return };
+    pub(super) fn judge_held_call(&mut self) {
+        let listener = self.disk.listener.as_ref();
+        if let Some(allocation) = listener.and_then(|it| Allocation::receive(it, &self.settings)) {
+            self.judge(allocation);
+        }
+    }
+
+    /// Only a measurement can refuse.
+    pub(super) fn judge(&mut self, allocation: Allocation) {
         self.sample_disk();
         self.disk.owed = true;
-        if self.disk.has_room_for(&allocation, &self.settings) {
-            self.disk.grant(allocation);
+        if self.has_room_for(&allocation) {
+            self.grant(allocation);
         } else {
             self.disk.doubtful.push(allocation);
+        }
+    }
+
+    fn has_room_for(&self, allocation: &Allocation) -> bool {
+        let room = self.disk.room(&self.settings).max(0).unsigned_abs();
+        let unseen: u64 = self.transfers.iter().map(|transfer| transfer.unseen).sum();
+        // The slack is for the blocks in which the filesystem keeps track of the allocation.
+        allocation.bytes <= room.saturating_sub(unseen + SLACK)
+    }
+
+    fn grant(&mut self, Allocation { asker, bytes }: Allocation) {
+        self.disk.expect(bytes);
+        match asker {
+            Asker::HeldCall(id) => {
+                self.disk.allocated += bytes;
+                self.disk.last_granted = bytes;
+                if let Some(listener) = &self.disk.listener {
+                    sys::answer_call(listener, id, None);
+                }
+            }
+            Asker::Transfer(pid) => {
+                if let Some(transfer) = self.transfers.iter_mut().find(|transfer| transfer.pid == pid) {
+                    transfer.unseen += bytes;
+                    let _ = transfer.channel.send(&Verdict::Granted, None);
+                }
+            }
+        }
+    }
+
+    fn refuse(&self, allocation: &Allocation) {
+        match allocation.asker {
+            Asker::HeldCall(id) => {
+                if let Some(listener) = &self.disk.listener {
+                    sys::answer_call(listener, id, Some(libc::ENOSPC));
+                }
+            }
+            Asker::Transfer(pid) => {
+                let is_host = self.disk.gauge.host_lacks(allocation.bytes + SLACK);
+                let verdict = if is_host { Verdict::HostIsShort } else { Verdict::PastTheLimit };
+                if let Some(transfer) = self.transfers.iter().find(|transfer| transfer.pid == pid) {
+                    let _ = transfer.channel.send(&verdict, None);
+                }
+            }
         }
     }
 }

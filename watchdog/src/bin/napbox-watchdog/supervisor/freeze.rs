@@ -2,9 +2,9 @@
 
 use std::{ops::ControlFlow::Continue, os::unix::net::UnixStream, time::Duration};
 
-use napbox_watchdog::protocol::Reply;
+use napbox_protocol::messages::Reply;
 
-use super::{Flow, Supervisor};
+use super::{Flow, Postponed, Supervisor};
 use crate::{channel::reply, deadlines::now, processes, sys};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(2);
@@ -24,6 +24,30 @@ impl Freeze {
     pub fn next_check(&self) -> Option<Duration> {
         self.pending.map(|_| now() + LOOK_AGAIN)
     }
+
+    /// Stops what still moves, and tells the holder once nothing does.
+    fn hold_still(&mut self) {
+        let Some(began) = self.pending else { return };
+        let waited = now() - began;
+        let is_still = |state| matches!(state, 'T' | 't') || (state == 'D' && waited > UNINTERRUPTIBLE_AFTER);
+        let mut moving = processes::workload();
+        moving.retain(|process| !is_still(process.state));
+        for process in &moving {
+            sys::kill(process.pid, libc::SIGSTOP);
+            if !self.stopped.contains(&process.pid) {
+                self.stopped.push(process.pid);
+            }
+        }
+        let answer = if moving.is_empty() {
+            Reply::Done
+        } else if waited > GIVE_UP_AFTER {
+            Reply::Failed("the sandbox's processes cannot be held still".into())
+        } else {
+            return;
+        };
+        reply(&self.holder, &answer);
+        self.pending = None;
+    }
 }
 
 impl Supervisor {
@@ -34,29 +58,12 @@ impl Supervisor {
     }
 
     pub(super) fn advance_freeze(&mut self) -> Flow {
-        match &mut self.freeze {
-            Some(Freeze { holder, stopped, pending: pending @ Some(_) }) => {
-                let waited = now() - pending.unwrap_or_default();
-                let is_still =
-                    |state| matches!(state, 'T' | 't') || (state == 'D' && waited > UNINTERRUPTIBLE_AFTER);
-                let moving: Vec<_> =
-                    processes::workload().into_iter().filter(|it| !is_still(it.state)).collect();
-                for process in &moving {
-                    sys::kill(process.pid, libc::SIGSTOP);
-                    stopped.extend((!stopped.contains(&process.pid)).then_some(process.pid));
-                }
-                if moving.is_empty() || waited > GIVE_UP_AFTER {
-                    let failed = Reply::Failed("the sandbox's processes cannot be held still".into());
-                    reply(holder, if moving.is_empty() { &Reply::Done } else { &failed });
-                    *pending = None;
-                }
-            }
-            Some(_) => {}
-            None => {
-                while let Some((client, info)) = self.postponed.pop().filter(|_| self.stopping.is_none()) {
-                    self.start_command(client, info)?;
-                }
-            }
+        if let Some(freeze) = &mut self.freeze {
+            freeze.hold_still();
+            return Continue(());
+        }
+        while let Some(Postponed { client, request }) = self.postponed.pop() {
+            self.serve(client, request)?;
         }
         Continue(())
     }

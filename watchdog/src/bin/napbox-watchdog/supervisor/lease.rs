@@ -2,9 +2,9 @@
 
 use std::{ops::ControlFlow::Continue, os::unix::net::UnixStream, time::Duration};
 
-use napbox_watchdog::{
-    control::{Settings, Spare},
-    protocol::{Reply, StopReason},
+use napbox_protocol::{
+    messages::{Reply, StopReason},
+    settings::{Settings, Spare},
 };
 use rustix::process::Pid;
 
@@ -47,7 +47,7 @@ impl Lease {
         let Some(spare) = settings.spare else { return Self::default() };
         let pristine = (spare == Spare::Reusable).then(|| Pristine::record(settings)).flatten();
         let lifetime =
-            settings.expires.unwrap_or_default().saturating_sub(napbox_watchdog::control::wall_clock());
+            settings.expires.unwrap_or_default().saturating_sub(napbox_protocol::control::wall_clock());
         Self { state: State::AwaitingCreator, next: None, pristine, margin: lifetime * 3 / 4 }
     }
 
@@ -57,6 +57,10 @@ impl Lease {
 
     pub fn is_in_use(&self) -> bool {
         matches!(self.state, State::Held(_) | State::Emptying | State::Resetting(_))
+    }
+
+    pub fn is_resetting(&self) -> bool {
+        matches!(self.state, State::Emptying | State::Resetting(_))
     }
 
     pub fn next_check(&self) -> Option<Duration> {
@@ -105,8 +109,8 @@ impl Supervisor {
         if occupied {
             processes::kill_all(processes::workload);
         }
-        if let Some((tunnel, _)) = &self.tunnel {
-            sys::kill(tunnel.as_raw_pid(), libc::SIGKILL);
+        if let Some(tunnel) = &self.tunnel {
+            sys::kill(tunnel.pid.as_raw_pid(), libc::SIGKILL);
         }
         if self.lease.pristine.is_none() {
             self.discard();
@@ -130,6 +134,7 @@ impl Supervisor {
             return true;
         }
         self.lease.state = State::Free;
+        self.restarts.clear();
         self.look_around();
         self.mark_active();
         if let Some(next) = self.lease.next.take() {
@@ -139,7 +144,8 @@ impl Supervisor {
     }
 
     fn discard(&mut self) {
-        (self.lease.state, self.lease.next) = (State::NotASpare, None);
+        self.lease.state = State::NotASpare;
+        self.lease.next = None;
         self.begin_stop(StopReason::Requested);
     }
 }

@@ -1,16 +1,19 @@
 //! PID 1's loop. It alone reaps orphans and decides when to stop, and it never waits on a client.
 
+mod activity;
 mod children;
+mod configure;
 mod disk;
 mod freeze;
 mod lease;
 mod requests;
+mod residents;
 mod startup;
 mod stop;
+mod transfers;
 
 use std::{
-    net::TcpListener,
-    ops::ControlFlow::{self, Break, Continue},
+    ops::ControlFlow::{self, Break},
     os::{
         fd::OwnedFd,
         unix::net::{UnixListener, UnixStream},
@@ -18,11 +21,10 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::{
-    control::Settings,
-    frame::Inbox,
-    poller::Poller,
-    protocol::{CommandInfo, StopReason},
+use napbox_protocol::{
+    messages::StopReason,
+    poller::{Event, Poller},
+    settings::Settings,
 };
 use rustix::{
     process::Pid,
@@ -30,15 +32,18 @@ use rustix::{
 };
 
 use self::{
-    children::{Command, Job},
+    children::{Child, Command, Job},
+    configure::Proxy,
     disk::DiskWatch,
     freeze::Freeze,
     lease::Lease,
+    requests::{Caller, Postponed},
+    residents::Restart,
     stop::Stopping,
+    transfers::Transfer,
 };
 use crate::{
     cgroup::OomCounter,
-    channel::Channel,
     deadlines::{Deadlines, now},
     lookout::Lookout,
     sys::{self, Signals},
@@ -49,6 +54,8 @@ const FALLBACK_POLL: Duration = Duration::from_millis(100);
 
 pub struct Supervisor {
     settings: Settings,
+    /// Whether the settings are a controller's, and not those of the command line.
+    is_configured: bool,
     deadlines: Deadlines,
     signals: Signals,
     timer: OwnedFd,
@@ -57,17 +64,20 @@ pub struct Supervisor {
     /// The host's socket and the relay's. There are none when the watchdog serves alone.
     direct: Option<UnixListener>,
     relayed: Option<UnixListener>,
-    /// Connections whose request has not arrived yet.
-    callers: Vec<(UnixStream, Inbox)>,
-    /// Commands that arrived during a freeze.
-    postponed: Vec<(UnixStream, CommandInfo)>,
+    callers: Vec<Caller>,
+    postponed: Vec<Postponed>,
+    /// Connections that keep the sandbox busy.
+    holds: Vec<UnixStream>,
     commands: Vec<Command>,
-    /// The command given on our own command line, and its status once it has ended.
+    transfers: Vec<Transfer>,
+    /// The children that are sending the journal.
+    historians: Vec<Pid>,
+    restarts: Vec<Restart>,
+    /// The program that we exit with, and the status to exit with.
     main: Option<Pid>,
     exit_code: i32,
-    /// The port that leads to the proxy, and the connection that keeps the proxy alive.
-    proxy: Option<(TcpListener, UnixStream)>,
-    tunnel: Option<(Pid, Channel)>,
+    proxy: Option<Proxy>,
+    tunnel: Option<Child>,
     disk: DiskWatch,
     lease: Lease,
     freeze: Option<Freeze>,
@@ -83,6 +93,7 @@ enum Ready {
     Stranger,
     Notes,
     Lease,
+    Hold,
     Thaw,
     Allocation,
     Proxy,
@@ -107,8 +118,28 @@ impl Supervisor {
         self.advance_lease()?;
         self.advance_disk_watch()?;
         self.advance_freeze()?;
+        self.advance_residents()?;
         self.set_timer();
+        for event in self.wait() {
+            match event.token {
+                Ready::Signals => self.take_signals(),
+                Ready::Timer if self.lookout.needs_polling() => self.stranger_left(),
+                Ready::Stranger => self.stranger_left(),
+                Ready::Notes => self.take_notes(),
+                Ready::Lease => self.check_lease(),
+                Ready::Hold => self.release_holds(),
+                Ready::Thaw => self.thaw(),
+                Ready::Allocation => self.judge_held_call(),
+                Ready::Proxy => self.serve_proxy_port()?,
+                Ready::Direct => self.accept_direct(),
+                Ready::Relayed => self.accept_relayed(),
+                Ready::Timer | Ready::Caller => {}
+            }
+        }
+        self.serve_callers()
+    }
 
+    fn wait(&self) -> Vec<Event<Ready>> {
         let mut poller = Poller::default();
         poller.readable(Some(&self.signals), Ready::Signals);
         poller.readable(Some(&self.timer), Ready::Timer);
@@ -116,77 +147,24 @@ impl Supervisor {
         for command in self.commands.iter().filter(|command| command.alive) {
             poller.readable(Some(&command.channel), Ready::Notes);
         }
+        for transfer in self.transfers.iter().filter(|transfer| transfer.is_working) {
+            poller.readable(Some(&transfer.channel), Ready::Notes);
+        }
+        for holder in &self.holds {
+            poller.readable(Some(holder), Ready::Hold);
+        }
         poller.readable(self.lease.holder(), Ready::Lease);
         poller.readable(self.freeze.as_ref().map(|freeze| &freeze.holder), Ready::Thaw);
-        poller.readable(self.proxy.as_ref().filter(|_| self.tunnel.is_none()).map(|it| &it.0), Ready::Proxy);
+        if self.tunnel.is_none() {
+            poller.readable(self.proxy.as_ref().map(|proxy| &proxy.listener), Ready::Proxy);
+        }
         poller.readable(self.disk.listener.as_ref(), Ready::Allocation);
         poller.readable(self.direct.as_ref(), Ready::Direct);
         poller.readable(self.relayed.as_ref(), Ready::Relayed);
-        for (caller, _) in &self.callers {
-            poller.readable(Some(caller), Ready::Caller);
+        for caller in &self.callers {
+            poller.readable(Some(&caller.client), Ready::Caller);
         }
-        for (ready, _) in poller.wait(None) {
-            match ready {
-                Ready::Signals => self.take_signals(),
-                Ready::Timer if self.lookout.occupied && self.lookout.stranger.is_none() => {
-                    self.stranger_left()
-                }
-                Ready::Stranger => self.stranger_left(),
-                Ready::Notes => self.take_notes(),
-                Ready::Lease => self.check_lease(),
-                Ready::Thaw => self.thaw(),
-                Ready::Allocation => self.judge_allocation(),
-                Ready::Proxy => self.serve_proxy_port()?,
-                Ready::Direct => self.accept(false),
-                Ready::Relayed => self.accept(true),
-                Ready::Timer | Ready::Caller => {}
-            }
-        }
-        self.serve_callers()
-    }
-
-    fn has_work(&self) -> bool {
-        self.main.is_some()
-            || self.freeze.is_some()
-            || self.lease.is_in_use()
-            || self.commands.iter().any(|command| command.alive)
-    }
-
-    fn is_busy(&self) -> bool {
-        self.has_work() || self.lookout.occupied
-    }
-
-    /// Restarts the idle clock.
-    fn mark_active(&mut self) {
-        self.deadlines.touch();
-        self.disk.owed = true;
-        if !self.has_work() {
-            self.lookout.arm();
-        }
-    }
-
-    fn stranger_left(&mut self) {
-        self.look_around();
-        self.mark_active();
-    }
-
-    /// While there is work of ours, strangers change nothing, and a scan would only find that work.
-    fn look_around(&mut self) {
-        if self.has_work() {
-            (self.lookout.occupied, self.lookout.stranger) = (false, None);
-        } else {
-            self.lookout.look();
-        }
-    }
-
-    /// The deadline that has passed, after a last look for strangers.
-    fn due(&mut self) -> Option<StopReason> {
-        self.deadlines.due(self.is_busy(), now())?;
-        self.look_around();
-        if !self.is_busy() && self.lookout.missed_a_visit() {
-            self.mark_active();
-        }
-        self.deadlines.due(self.is_busy(), now())
+        poller.wait(None)
     }
 
     fn check_deadlines(&mut self) {
@@ -203,19 +181,16 @@ impl Supervisor {
             Some(stopping) => Some(stopping.until),
             None => self.deadlines.next(self.is_busy()).filter(|_| self.settings.self_stop),
         };
-        let poll = (self.lookout.occupied && self.lookout.stranger.is_none()).then(|| now() + FALLBACK_POLL);
-        let next = [
+        let wake_ups = [
             deadline,
-            poll,
+            self.lookout.needs_polling().then(|| now() + FALLBACK_POLL),
             self.next_disk_check(),
+            self.next_resident_start(),
             self.lease.next_check(),
             self.freeze.as_ref().and_then(Freeze::next_check),
-        ]
-        .into_iter()
-        .flatten()
-        .min();
+        ];
         // Zero disarms the timer, and setting it clears an expiry that was not read.
-        let next = next.map(|next| next.max(Duration::from_nanos(1)));
+        let next = wake_ups.into_iter().flatten().min().map(|next| next.max(Duration::from_nanos(1)));
         let it_value = next.and_then(|next| next.try_into().ok()).unwrap_or_default();
         let time = Itimerspec { it_interval: Default::default(), it_value };
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &time);
@@ -233,14 +208,6 @@ impl Supervisor {
                 (libc::SIGPIPE | libc::SIGTTIN | libc::SIGTTOU, _) | (_, None) => {}
                 (_, Some(main)) => sys::kill(main.as_raw_pid(), signal),
             }
-        }
-    }
-
-    /// Forks. The child leaves the loop with `job`; PID 1 gets the child's pid, or the error.
-    fn fork(&mut self, job: impl FnOnce() -> Job) -> ControlFlow<Job, std::io::Result<Pid>> {
-        match sys::fork().transpose() {
-            None => Break(job()),
-            Some(result) => Continue(result),
         }
     }
 }

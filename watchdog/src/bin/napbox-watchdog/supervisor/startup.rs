@@ -3,67 +3,41 @@
 use std::{
     ffi::{OsStr, OsString},
     fs, io,
-    net::{Ipv4Addr, TcpListener},
-    os::unix::{
-        net::{UnixListener, UnixStream},
-        process::CommandExt,
-    },
+    os::unix::{net::UnixListener, process::CommandExt},
     path::Path,
 };
 
-use napbox_watchdog::control::{
-    CONTROL, ControlFile, ETC, GATE, LIFELINE, PROXY, PROXY_PORT, Phase, SOCKET, Settings,
+use napbox_protocol::{
+    control::{CONTROL, ControlFile, ETC, GATE, Phase, SOCKET},
+    settings::Settings,
 };
 use rustix::{
     process::{getpid, setpgid},
     time::{TimerfdClockId, TimerfdFlags, timerfd_create},
 };
 
-use super::{DiskWatch, Lease, Supervisor};
+use super::Supervisor;
 use crate::{
-    cgroup::{self, OomCounter},
+    cgroup::OomCounter,
+    context,
     deadlines::Deadlines,
     identity, log,
     lookout::Lookout,
-    seccomp,
     sys::{self, Signals},
-    while_,
 };
 
 impl Supervisor {
-    pub fn sandbox(generation: &str) -> io::Result<Self> {
+    /// It takes no work until it is configured.
+    pub fn sandbox(settings: Settings) -> io::Result<Self> {
         let signals = take_charge()?;
-        let settings = identity::enter_sandbox(generation)?;
-        let allocations = match settings.user.capable {
-            true => None,
-            false => seccomp::install(settings.user.uid == 0, settings.disk.is_some())
-                .map_err(while_("install the seccomp filter"))?,
-        };
+        identity::enter_sandbox()?;
         let mut supervisor = Self::new(signals, settings, ETC)?;
         let control = Path::new(CONTROL);
-        if supervisor.settings.filtered {
-            let lifeline = connect_lifeline();
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
-            listener.set_nonblocking(true)?;
-            rustix::net::listen(&listener, BACKLOG)?;
-            supervisor.proxy = Some((listener, lifeline.map_err(while_("reach the proxy"))?));
-        }
-        supervisor.lease = Lease::new(&supervisor.settings);
-        supervisor.disk = DiskWatch::new(&supervisor.settings, allocations);
-        supervisor.relayed = Some(listen(Path::new(GATE)).map_err(while_("listen"))?);
+        supervisor.relayed = Some(listen(Path::new(GATE)).map_err(context("listen"))?);
         // Some shared filesystems hold no sockets; the controller then uses the relay.
         supervisor.direct = listen(control).ok();
-        let _ = cgroup::limits().save(control);
-        Phase::Running.save(control).map_err(while_("write to the control folder"))?;
+        Phase::Running.save(control).map_err(context("write to the control folder"))?;
         log("started");
-        if let [program, arguments @ ..] = &supervisor.settings.main[..] {
-            let as_workload = || {
-                identity::become_workload(supervisor.settings.user)
-                    .unwrap_or_else(|_| sys::exit(crate::OWN_FAILURE));
-                execute(program, arguments)
-            };
-            supervisor.main = Some(sys::fork()?.unwrap_or_else(as_workload));
-        }
         Ok(supervisor)
     }
 
@@ -76,11 +50,13 @@ impl Supervisor {
     }
 
     fn new(signals: Signals, settings: Settings, etc: &str) -> io::Result<Self> {
-        let (mut deadlines, mut lookout) = (Deadlines::default(), Lookout::new(etc));
+        let mut deadlines = Deadlines::default();
         deadlines.apply(&settings);
+        let mut lookout = Lookout::new(etc);
         lookout.arm();
         Ok(Self {
             settings,
+            is_configured: false,
             deadlines,
             signals,
             timer: timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?,
@@ -89,27 +65,22 @@ impl Supervisor {
             direct: None,
             relayed: None,
             callers: Vec::new(),
+            postponed: Vec::new(),
+            holds: Vec::new(),
             commands: Vec::new(),
+            transfers: Vec::new(),
+            historians: Vec::new(),
+            restarts: Vec::new(),
             main: None,
             exit_code: 0,
             proxy: None,
             tunnel: None,
-            disk: DiskWatch::default(),
-            lease: Lease::default(),
+            disk: Default::default(),
+            lease: Default::default(),
             freeze: None,
-            postponed: Vec::new(),
             stopping: None,
         })
     }
-}
-
-const BACKLOG: i32 = 4096;
-
-/// The proxy lives for as long as this connection does.
-pub(super) fn connect_lifeline() -> io::Result<UnixStream> {
-    let lifeline = UnixStream::connect(Path::new(CONTROL).join(PROXY).join(LIFELINE))?;
-    lifeline.set_nonblocking(true)?;
-    Ok(lifeline)
 }
 
 fn take_charge() -> io::Result<Signals> {
@@ -131,7 +102,7 @@ fn listen(folder: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-fn execute<T: AsRef<OsStr>>(program: &T, arguments: &[T]) -> ! {
+pub(super) fn execute<T: AsRef<OsStr>>(program: &T, arguments: &[T]) -> ! {
     // In the terminal's foreground group the command gets Ctrl-C once, not also through us.
     let _ = setpgid(None, None);
     let _ = rustix::termios::tcsetpgrp(io::stdin(), getpid());

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use napbox_watchdog::{
+use napbox_protocol::{
     control::{CONTROL, ControlFile, Phase},
-    protocol::StopReason,
+    messages::StopReason,
 };
 
 use super::{Flow, Job, Supervisor};
@@ -59,10 +59,11 @@ impl Supervisor {
         }
         if overdue {
             processes::kill_all(processes::workload);
-            (stopping.killed, stopping.until) = (true, now() + LAST_WORDS);
+            stopping.killed = true;
+            stopping.until = now() + LAST_WORDS;
         }
-        if self.main.is_none() && self.commands.is_empty() {
-            self.lookout.look();
+        if self.main.is_none() && self.commands.is_empty() && self.historians.is_empty() {
+            self.lookout.watch(processes::workload().first());
             if !self.lookout.occupied {
                 return Break(Job::Exit);
             }
