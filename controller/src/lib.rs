@@ -25,21 +25,28 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod backend;
 mod budget;
+mod checkpoints;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 
-mod engine;
 mod error;
 mod files;
 mod fleet;
 pub mod host;
+mod ids;
+mod images;
+#[cfg(test)]
+mod layers;
 mod link;
 #[cfg(feature = "cli")]
 mod mcp;
 mod notice;
+mod pool;
 mod run;
+mod sandboxes;
 #[cfg(feature = "cli")]
 mod server;
 #[cfg(feature = "cli")]
@@ -47,30 +54,29 @@ mod service;
 mod settings;
 mod spec;
 mod streams;
+mod sweep;
 
 pub use napbox_protocol::messages::{StopReason, TerminalSize};
 pub use napbox_proxy::rules::HostRule;
 pub use tokio_util::sync::CancellationToken;
 
 pub use crate::{
+    backend::{Capability, FleetEvent, engine::kit::WATCHDOG},
+    checkpoints::Checkpoint,
     error::{Error, ErrorKind, Result},
     files::{Entry, EntryKind, Files, Upload, Workspace},
-    fleet::{
-        Action, Capability, Checkpoint, CommandState, CommandSummary, Created, Fleet, FleetEvent, Info,
-        Outcome, Sandbox, State, Sweep, Swept,
-    },
+    fleet::Fleet,
     link::{Canceller, Command, CommandId, Cutoff, Event, Exit, Input, Output, Process},
     notice::Notice,
     run::{Code, Fetched, Place, Ran, Run, Running, Stage},
+    sandboxes::{CommandState, CommandSummary, Created, Info, Outcome, Sandbox, State},
     settings::{Setting, Settings, Transport},
     spec::{
         Cpus, Isolation, Language, List, Manager, Mount, Network, Options, Package, Pair, Runtime, Size,
         Source, Span, Spec, Timeout, User,
     },
+    sweep::{Action, Sweep, Swept},
 };
-
-/// The static watchdog that every sandbox runs, for use as the entrypoint of other containers.
-pub static WATCHDOG: &[u8] = include_bytes!(concat!(env!("NAPBOX_GUEST"), "/napbox-watchdog"));
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -7,8 +7,9 @@ use napbox_protocol::messages::StopReason;
 use super::doctor::{Check, Verdict};
 use crate::{
     error::Result,
-    fleet::{Fleet, State},
+    fleet::Fleet,
     link::Command,
+    sandboxes::State,
     spec::{Options, Runtime, Size, Timeout},
 };
 
@@ -27,7 +28,7 @@ pub(super) async fn prove(fleet: &Fleet) -> Vec<Check> {
     let name = format!("doctor-{:08x}", fastrand::u32(..));
     let proof = async {
         let mut prover = Fleet::open(settings)?;
-        prover.notices = fleet.notices.clone();
+        prover.backend = prover.backend.with_notices(fleet.backend.notices.clone());
         observe(&prover, &name).await
     };
     let checks = proof.await.unwrap_or_else(|error| vec![Check::failed("sandbox", &error)]);

@@ -10,9 +10,13 @@ use super::{
     remedy::Step,
 };
 use crate::{
-    engine::Traits,
+    backend::engine::api::Profile,
+    backend::{
+        Backend,
+        engine::{SCOPE_LABEL, state::free_space},
+    },
     error::{Error, Result},
-    fleet::{Fleet, SCOPE_LABEL, free_space},
+    fleet::Fleet,
     spec::{Runtime, Size, keywords},
 };
 
@@ -86,12 +90,14 @@ impl Report {
 
 /// Checks whether this host can run sandboxes. With `deep`, proves it with a real one.
 pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
-    let (facts, traits) = Facts::gather(fleet).await;
-    let mut checks = judge(&facts, &traits, fleet.settings().no_limits);
+    let (facts, profile) = Facts::gather(fleet).await;
+    let mut checks = judge(&facts, &profile, fleet.settings().no_limits);
     checks.push(state_folder(fleet));
-    if let Ok(traits) = &traits {
-        checks.push(disk(fleet, traits));
-        checks.extend(fleet.check_commits().await.err().map(|error| Check::failed("userns-remap", &error)));
+    if let Ok(profile) = &profile {
+        checks.push(disk(fleet, profile));
+        checks.extend(
+            fleet.backend.check_commits().await.err().map(|error| Check::failed("userns-remap", &error)),
+        );
         let (images, scopes) = tokio::join!(images(fleet), other_scopes(fleet));
         checks.extend(
             [("images", images), ("scopes", scopes)]
@@ -105,9 +111,9 @@ pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
 }
 
 /// The checks that rest on facts alone.
-pub(super) fn judge(facts: &Facts, traits: &Result<Traits>, no_limits: bool) -> Vec<Check> {
-    let traits = match traits {
-        Ok(traits) => traits,
+pub(super) fn judge(facts: &Facts, profile: &Result<Profile>, no_limits: bool) -> Vec<Check> {
+    let profile = match profile {
+        Ok(profile) => profile,
         Err(error) if facts.socket_denied => {
             return vec![
                 Check::failed("socket", error).mended_by(facts.join_docker_group(), ", then log in again"),
@@ -130,16 +136,16 @@ pub(super) fn judge(facts: &Facts, traits: &Result<Traits>, no_limits: bool) -> 
         }
     };
     let (kind, mode) = (
-        if traits.podman { "Podman" } else { "Docker" },
-        if traits.rootless { "rootless" } else { "rootful" },
+        if profile.podman { "Podman" } else { "Docker" },
+        if profile.rootless { "rootless" } else { "rootful" },
     );
     let mut checks = vec![
-        Check::ok("engine", format!("{kind} {}, {mode}", traits.version)),
+        Check::ok("engine", format!("{kind} {}, {mode}", profile.version)),
         Check::ok("socket", &facts.address),
-        Check::ok("api", &traits.api),
-        cgroups(facts, traits, no_limits),
+        Check::ok("api", &profile.api),
+        cgroups(facts, profile, no_limits),
     ];
-    if traits.rootless {
+    if profile.rootless {
         // The engine works, so it may have its ids from a directory service, or run in a virtual machine.
         let advisory = |check: Check| match check.verdict {
             Verdict::Failure => Check { verdict: Verdict::Warning, steps: Vec::new(), ..check },
@@ -158,35 +164,35 @@ pub(super) fn judge(facts: &Facts, traits: &Result<Traits>, no_limits: bool) -> 
         module(
             "seccomp",
             true,
-            traits.seccomp,
+            profile.seccomp,
             "remove \"seccomp-profile\" from the engine's settings, and restart it",
         ),
         module(
             "apparmor",
-            facts.kernel_apparmor && !traits.rootless,
-            traits.apparmor,
+            facts.kernel_apparmor && !profile.rootless,
+            profile.apparmor,
             "install apparmor, and restart the engine",
         ),
         module(
             "selinux",
             facts.selinux_enforcing,
-            traits.selinux,
+            profile.selinux,
             "set \"selinux-enabled\": true in /etc/docker/daemon.json",
         ),
     ]);
     checks
 }
 
-fn cgroups(facts: &Facts, traits: &Traits, no_limits: bool) -> Check {
-    let version = if traits.cgroup_v2 { "v2" } else { "v1" };
+fn cgroups(facts: &Facts, profile: &Profile, no_limits: bool) -> Check {
+    let version = if profile.cgroup_v2 { "v2" } else { "v1" };
     let check = Check::ok("cgroups", format!("{version}, with memory, cpu and pids"));
-    let delegated = facts.delegated.as_deref().filter(|_| traits.rootless && traits.cgroup_v2);
+    let delegated = facts.delegated.as_deref().filter(|_| profile.rootless && profile.cgroup_v2);
     let undelegated =
         |name: &&str| delegated.is_some_and(|list| !list.split_whitespace().any(|it| it == *name));
     let missing: BTreeSet<&str> = ["memory", "cpu", "pids"]
         .into_iter()
         .filter(undelegated)
-        .chain(traits.unenforced.iter().map(String::as_str))
+        .chain(profile.unenforced.iter().map(String::as_str))
         .collect();
     if missing.is_empty() {
         return check;
@@ -195,7 +201,7 @@ fn cgroups(facts: &Facts, traits: &Traits, no_limits: bool) -> Check {
     let detail =
         format!("{version}: limits on {} would be accepted and ignored", Vec::from_iter(missing).join(", "));
     let fix = "boot with systemd.unified_cgroup_hierarchy=1, or use a rootful engine; NAPBOX_NO_LIMITS=1 runs without limits";
-    match (traits.rootless, traits.cgroup_v2) {
+    match (profile.rootless, profile.cgroup_v2) {
         (true, true) if facts.init == Init::Systemd => {
             check.bad(verdict, detail, "").mended_by(facts.delegate_controllers(), ", then log in again")
         }
@@ -233,13 +239,13 @@ fn rootless(facts: &Facts) -> Vec<Check> {
 }
 
 fn state_folder(fleet: &Fleet) -> Check {
-    let root = fleet.home().root();
+    let root = fleet.backend.state.root();
     // Bit 3 of the mount flags is "noexec" on Linux; the watchdog is run from here.
     let is_noexec =
         cfg!(target_os = "linux") && rustix::fs::statvfs(root).is_ok_and(|it| it.f_flag.bits() & 8 != 0);
     let (check, elsewhere) =
         (Check::ok("state", root.display().to_string()), "set NAPBOX_HOME to another folder");
-    match fleet.home().try_lock("doctor", "probe") {
+    match fleet.backend.state.try_lock("doctor", "probe") {
         Err(error) => check.bad(Verdict::Failure, error.message, elsewhere),
         Ok(_) if is_noexec => {
             check.bad(Verdict::Failure, format!("{} is mounted noexec", root.display()), elsewhere)
@@ -248,15 +254,15 @@ fn state_folder(fleet: &Fleet) -> Check {
     }
 }
 
-fn disk(fleet: &Fleet, traits: &Traits) -> Check {
-    let places = [fleet.home().root()].into_iter().chain(traits.storage.as_deref());
+fn disk(fleet: &Fleet, profile: &Profile) -> Check {
+    let places = [fleet.backend.state.root()].into_iter().chain(profile.storage.as_deref());
     let Some((free, place)) = places.filter_map(|place| Some((free_space(place).ok()?, place))).min() else {
         return Check::ok("disk", "not measured");
     };
     let check = Check::ok("disk", format!("{} free under {}", free.rounded(), place.display()));
     let (detail, fix) = (check.detail.clone(), "free space, as with `napbox sweep` and `docker image prune`");
     match free {
-        _ if free < Size::mib(256) || fleet.check_free_disk().is_err() => {
+        _ if free < Size::mib(256) || fleet.backend.check_room().is_err() => {
             check.bad(Verdict::Failure, detail, fix)
         }
         _ if free < Size::gib(2) => check.bad(Verdict::Warning, detail, fix),
@@ -265,8 +271,9 @@ fn disk(fleet: &Fleet, traits: &Traits) -> Check {
 }
 
 async fn images(fleet: &Fleet) -> Result<Check> {
+    let images = fleet.images();
     let present =
-        futures_util::future::try_join_all(Runtime::ALL.iter().map(|runtime| fleet.has_image(*runtime)))
+        futures_util::future::try_join_all(Runtime::ALL.iter().map(|runtime| images.has_runtime(*runtime)))
             .await?;
     let names: Vec<_> =
         Runtime::ALL.iter().zip(present).filter(|(_, present)| *present).map(|(it, _)| it.as_str()).collect();
@@ -279,10 +286,10 @@ async fn images(fleet: &Fleet) -> Result<Check> {
 }
 
 async fn other_scopes(fleet: &Fleet) -> Result<Check> {
-    let containers = fleet.engine().list(vec![SCOPE_LABEL.into()]).await?;
+    let containers = fleet.backend.engine.list(vec![SCOPE_LABEL.into()]).await?;
     let scopes = containers.iter().filter_map(|listed| listed.labels.get(SCOPE_LABEL));
     let others: Vec<_> =
-        scopes.filter(|scope| ![fleet.home().scope(), ""].contains(&scope.as_str())).collect();
+        scopes.filter(|scope| ![fleet.backend.state.scope(), ""].contains(&scope.as_str())).collect();
     let check = Check::ok("scopes", "no other state folder has containers on this engine");
     let detail = format!(
         "{} containers of {} other state folders share this engine",
@@ -308,16 +315,16 @@ mod tests {
             selinux_enforcing: true,
             ..Facts::default()
         };
-        let traits = Traits {
+        let profile = Profile {
             podman: true,
             rootless: true,
             cgroup_v2: true,
             seccomp: true,
             selinux: true,
-            ..Traits::default()
+            ..Profile::default()
         };
         let faults: Vec<_> =
-            judge(&facts, &Ok(traits), false).into_iter().filter(|it| it.verdict != Verdict::Ok).collect();
+            judge(&facts, &Ok(profile), false).into_iter().filter(|it| it.verdict != Verdict::Ok).collect();
         let expected = [
             ("cgroups", "Delegate=cpu"),
             ("subuid", "--add-subuids"),

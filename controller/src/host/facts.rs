@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{engine::Traits, error::Result, fleet::Fleet, settings::variable, spec::keywords};
+use crate::{backend::engine::api::Profile, error::Result, fleet::Fleet, settings::variable, spec::keywords};
 
 keywords! {
     /// A distribution's package manager, by the name of its program.
@@ -68,7 +68,7 @@ fn read(path: impl AsRef<Path>) -> String {
 }
 
 impl Facts {
-    pub async fn gather(fleet: &Fleet) -> (Self, Result<Traits>) {
+    pub async fn gather(fleet: &Fleet) -> (Self, Result<Profile>) {
         let uid = rustix::process::geteuid().as_raw();
         let rows = |path: &str| -> Vec<Vec<String>> {
             read(path).lines().map(|line| line.split(':').map(String::from).collect()).collect()
@@ -80,7 +80,7 @@ impl Facts {
             own.filter_map(|row| row.get(2)?.parse::<u64>().ok()).sum()
         };
         let blockers = ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"];
-        let (address, socket) = (fleet.engine().address(), fleet.engine().socket());
+        let (address, socket) = (fleet.backend.engine.address(), fleet.backend.engine.socket());
         let connection = socket.map(UnixStream::connect);
         let usual = ["/run/docker.sock", "/podman/podman.sock"].iter().any(|end| address.ends_with(end));
         let services =
@@ -109,6 +109,6 @@ impl Facts {
             delegated: fs::read_to_string(services).ok(),
             user,
         };
-        (facts, fleet.engine().probe().await)
+        (facts, fleet.backend.engine.probe().await)
     }
 }

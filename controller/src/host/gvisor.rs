@@ -5,19 +5,19 @@ use std::time::Duration;
 use super::{remedy::Step, setup::Worker};
 use crate::{
     Command, Isolation, Options, Place, Run, Runtime,
+    backend::engine::RUNSC,
     error::{Error, ErrorKind, Result},
-    fleet::RUNSC,
 };
 
 const INSTALLED: &str = "/usr/local/bin/runsc";
 
 impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
     pub async fn ensure_gvisor(&mut self) -> Result<()> {
-        let traits = self.fleet.engine().probe().await?;
-        if traits.runtimes.contains_key(RUNSC) {
+        let profile = self.fleet.backend.engine.probe().await?;
+        if profile.runtimes.contains_key(RUNSC) {
             return Ok(());
         }
-        if traits.podman || traits.rootless {
+        if profile.podman || profile.rootless {
             return Err(Error::new(
                 ErrorKind::IsolationUnavailable,
                 "setup registers gVisor only with a rootful Docker",
@@ -46,7 +46,7 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
         if version.is_ok_and(|output| !String::from_utf8_lossy(&output.stdout).contains("2022")) {
             return Ok(RUNSC);
         }
-        let download = self.fleet.home().root().join(RUNSC);
+        let download = self.fleet.backend.state.root().join(RUNSC);
         self.done.push(format!("# fetch Debian 13's runsc to {}", download.display()));
         if !self.print {
             self.ensure_base().await?;
@@ -70,7 +70,7 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
             self.run(step, None).await?;
         }
         for _ in 0..50 {
-            let registered = self.fleet.engine().probe().await?.runtimes.remove(RUNSC);
+            let registered = self.fleet.backend.engine.probe().await?.runtimes.remove(RUNSC);
             if self.print
                 || registered.is_some_and(|all| flags.iter().all(|flag| all.iter().any(|it| it == flag)))
             {

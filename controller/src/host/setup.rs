@@ -16,9 +16,10 @@ use super::{
     remedy::Step,
 };
 use crate::{
-    engine::is_unreachable,
+    backend::engine::api::is_unreachable,
     error::{Doing, Error, ErrorKind, Result},
-    fleet::{BASE, Fleet, apt_repositories},
+    fleet::Fleet,
+    images::{BASE, indexes::apt_repositories, official_base, without_base},
     spec::{Isolation, Language, Package, Runtime},
 };
 
@@ -94,33 +95,34 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
     let usual =
         Language::ALL.iter().map(|language| language.runtime()).filter(|_| wanted.runtimes.is_empty());
     let runtimes: Vec<_> = wanted.runtimes.iter().copied().chain(usual).collect();
-    let (facts, traits) = Facts::gather(fleet).await;
+    let (facts, profile) = Facts::gather(fleet).await;
     let mut worker = Worker { fleet, facts, approve, print: wanted.print, done: Vec::new() };
     for step in
-        judge(&worker.facts, &traits, fleet.settings().no_limits).into_iter().flat_map(|check| check.steps)
+        judge(&worker.facts, &profile, fleet.settings().no_limits).into_iter().flat_map(|check| check.steps)
     {
         worker.run(step, None).await?;
     }
-    if wanted.print && traits.is_err() {
+    if wanted.print && profile.is_err() {
         worker.done.push("# then, once the engine answers, the images are built".into());
         return Ok(worker.done);
     }
     if !wanted.print {
-        worker.await_readiness(traits.is_err()).await?;
+        worker.await_readiness(profile.is_err()).await?;
     }
     let mut missing = Vec::new();
     for runtime in runtimes.iter().chain(baking.iter().map(|(runtime, _)| runtime)) {
-        missing.extend((!fleet.has_image(*runtime).await?).then_some(runtime));
+        missing.extend((!fleet.images().has_runtime(*runtime).await?).then_some(runtime));
     }
 
-    let needs_toolkit = wanted.isolation.contains(&Isolation::Microvm) && !fleet.has_toolkit().await?;
+    let needs_toolkit =
+        wanted.isolation.contains(&Isolation::Microvm) && !fleet.images().has_toolkit().await?;
     if !missing.is_empty() || needs_toolkit {
-        fleet.check_commits().await?;
+        fleet.backend.check_commits().await?;
         worker.ensure_base().await?;
     }
     for runtime in &runtimes {
         if !wanted.print {
-            fleet.provide(*runtime).await?;
+            fleet.images().provide(*runtime).await?;
         }
         worker.done.extend(missing.contains(&runtime).then(|| format!("napbox pull {runtime}")));
     }
@@ -130,7 +132,7 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
     if needs_toolkit {
         worker.done.push("# build the image in which microVMs run".into());
         if !wanted.print {
-            fleet.toolkit().await?;
+            fleet.images().toolkit().await?;
         }
     }
     for (runtime, packages) in baking {
@@ -174,18 +176,18 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
     async fn await_readiness(&mut self, engine_was_down: bool) -> Result<()> {
         if engine_was_down && !self.done.is_empty() && !self.facts.socket_denied {
             let answers = async {
-                while self.fleet.engine().probe().await.is_err() {
+                while self.fleet.backend.engine.probe().await.is_err() {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                 }
             };
             let _ = tokio::time::timeout(ENGINE_START, answers).await;
         }
-        let (facts, traits) = Facts::gather(self.fleet).await;
-        let faults = judge(&facts, &traits, self.fleet.settings().no_limits);
+        let (facts, profile) = Facts::gather(self.fleet).await;
+        let faults = judge(&facts, &profile, self.fleet.settings().no_limits);
         let Some(fault) = faults.into_iter().find(|check| check.verdict == Verdict::Failure) else {
             return Ok(());
         };
-        let kind = if traits.is_err() { ErrorKind::EngineUnavailable } else { ErrorKind::LimitsUnavailable };
+        let kind = if profile.is_err() { ErrorKind::EngineUnavailable } else { ErrorKind::LimitsUnavailable };
         let mut error = Error::new(kind, fault.detail);
         error.fix = fault.fix;
         Err(error)
@@ -193,24 +195,26 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
 
     /// The official base where a registry answers, and otherwise one made from the host's Debian mirror.
     pub async fn ensure_base(&mut self) -> Result<()> {
-        let (fleet, official) = (self.fleet, Fleet::official_base());
-        if fleet.engine().image(BASE).await?.is_some() || fleet.engine().image(official).await?.is_some() {
+        let (fleet, official) = (self.fleet, official_base());
+        if fleet.backend.engine.image(BASE).await?.is_some()
+            || fleet.backend.engine.image(official).await?.is_some()
+        {
             return Ok(());
         }
         let mut cause = format!("no registry has {official}");
         if self.print {
             self.done.push(format!("# only if {cause}:"));
         } else {
-            let Err(error) = fleet.pulled(official).await else { return Ok(()) };
+            let Err(error) = fleet.backend.pulled(official).await else { return Ok(()) };
             // A rate limit or a bad certificate is to be mended, unless the operator has named another source.
             if !is_unreachable(&error) && fleet.settings().debian_mirror.is_none() {
                 return Err(if error.kind == ErrorKind::ImageUnavailable {
-                    Fleet::without_base(error)
+                    without_base(error)
                 } else {
                     error
                 });
             }
-            fleet.notices.warn(format!("making a base from a Debian mirror: {}", error.message));
+            fleet.backend.notices.warn(format!("making a base from a Debian mirror: {}", error.message));
             cause = error.message;
         }
         let Some(mirror) = self.debian_mirror("").await else {
@@ -229,7 +233,7 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
             }
         }
         // Written whole first, so that a failure imports nothing; and nameless, so that a kill leaves nothing.
-        let path = fleet.home().root().join(format!("base-{}.tar", std::process::id()));
+        let path = fleet.backend.state.root().join(format!("base-{}.tar", std::process::id()));
         let mut archive =
             File::options().read(true).write(true).create_new(true).open(&path).doing("make", &path)?;
         fs::remove_file(&path).doing("remove", &path)?;
@@ -247,7 +251,8 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
         }
         io::Seek::rewind(&mut archive).doing("read", &path)?;
         fleet
-            .engine()
+            .backend
+            .engine
             .import(BASE, ReaderStream::with_capacity(tokio::fs::File::from_std(archive), 1 << 20))
             .await
     }

@@ -26,13 +26,13 @@ use napbox_protocol::{
 
 #[cfg(feature = "cli")]
 pub(crate) use self::capture::whole_characters;
+pub(crate) use self::connection::Connection;
 pub use self::{
     command::{Command, CommandId},
     input::Input,
     outcome::{Cutoff, Event, Exit, Output},
     process::{Canceller, Process},
 };
-pub(crate) use self::{connection::Connection, process::Started};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A watchdog answers within microseconds, so after this long it may be paused.

@@ -74,6 +74,13 @@ impl Canceller {
 }
 
 impl Process {
+    /// Has what it collects charged to `account`, and the proxy's refusals told to `notices`.
+    pub(crate) fn on_behalf_of(mut self, account: &Account, notices: &Notices) -> Self {
+        self.account = account.clone();
+        self.notices = Some(notices.clone());
+        self
+    }
+
     fn new(link: &Link, id: CommandId) -> Self {
         Self {
             canceller: Canceller { link: link.clone(), id },

@@ -6,8 +6,9 @@ use super::{Place, Run, Stage, inputs, stage::RunSandbox};
 use crate::{
     budget::Account,
     error::{Error, ErrorKind, Result},
-    fleet::{Fleet, Mode, Sandbox},
     notice::Notices,
+    pool::{Pool, Warmth},
+    sandboxes::{Force, Mode, Sandbox, Sandboxes},
     spec::{Language, Runtime, Source},
 };
 
@@ -16,7 +17,8 @@ const SMALL_PARTS: usize = 8 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Runner {
-    pub fleet: Fleet,
+    pub sandboxes: Sandboxes,
+    pub pool: Pool,
 }
 
 impl Run {
@@ -83,11 +85,11 @@ fn lacks(holder: &str, runtime: Runtime, wanted: impl Display) -> Error {
 
 impl Runner {
     pub fn account(&self) -> &Account {
-        &self.fleet.account
+        &self.sandboxes.account
     }
 
     pub fn notices(&self) -> &Notices {
-        &self.fleet.notices
+        &self.sandboxes.notices
     }
 
     pub async fn stage(&self, mut run: Run) -> Result<Stage> {
@@ -100,7 +102,8 @@ impl Runner {
         let sandbox = match run.session_name() {
             Some(name) => RunSandbox::Session(self.session(&name, &run).await?),
             None => {
-                RunSandbox::OneOff(self.fleet.lease(&run.options, run.place == Place::Fresh).await?.into())
+                let warmth = if run.place == Place::Fresh { Warmth::Fresh } else { Warmth::Warm };
+                RunSandbox::OneOff(self.pool.lease(&run.options, warmth).await?.into())
             }
         };
         let inputs = std::mem::take(&mut run.inputs);
@@ -118,8 +121,8 @@ impl Runner {
     }
 
     async fn source_of(&self, name: &str) -> Result<Option<Source>> {
-        match self.fleet.sandbox(name).await {
-            Ok(sandbox) => Ok(Some(sandbox.spec().source)),
+        match self.sandboxes.record(name).await {
+            Ok(record) => Ok(Some(record.spec.source)),
             Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
@@ -135,7 +138,7 @@ impl Runner {
             options.image = None;
             mode = Mode::Extend;
         }
-        Ok(self.fleet.converge(name, &options, mode, false).await?.sandbox)
+        Ok(self.sandboxes.converge(name, &options, mode, Force::No).await?.sandbox)
     }
 }
 

@@ -12,8 +12,8 @@ use napbox_files::paths;
 
 use super::{Contents, RunInput};
 use crate::{
+    backend::engine::kit::HOOKS,
     error::{Doing, Error, ErrorKind, Result},
-    fleet::HOOKS,
     spec::{Language, Size, WORKSPACE},
 };
 

@@ -6,10 +6,11 @@ use napbox_protocol::messages::REPORT_FD;
 
 use super::{Code, Fetched, Run, Runner, Running, outputs, script::Script, session};
 use crate::{
+    backend::engine::{Lease, kit::HOOKS},
     error::Result,
     files::Files,
-    fleet::{HOOKS, Lease, Sandbox},
     link::{Command, Process},
+    sandboxes::Sandbox,
     spec::{Language, Options, Pair},
 };
 

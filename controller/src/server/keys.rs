@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use crate::{Error, Result, error::Doing, fleet::digest, spec::check_name};
+use crate::{Error, Result, error::Doing, ids::digest, spec::check_name};
 
 /// A shorter word could as well be a name.
 const PLAINLY_A_KEY: usize = 16;

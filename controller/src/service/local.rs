@@ -8,7 +8,7 @@ use super::{Creation, Execution, Feed, Intent, Reading, Service, wire::Converged
 use crate::{
     Capability, Checkpoint, Command, CommandId, CommandSummary, Created, Error, ErrorKind, Event, Fetched,
     Files, Fleet, Info, Input, Outcome, Output, Process, Result, Run, Running, Spec, TerminalSize, Timeout,
-    fleet::Overwrite, streams::Chunks,
+    checkpoints::Overwrite, streams::Chunks,
 };
 
 /// How many expired sandboxes are retired for each container that is added, where no timer sweeps.
@@ -21,13 +21,13 @@ impl Local {
     async fn create(&self, name: &str, creation: Creation) -> Result<Created> {
         let Creation { options, force, replace, from, temporary } = creation;
         let created = match from {
-            Some(tag) => self.0.restore_over(name, &tag, &options, Overwrite { replace, force }).await?,
+            Some(tag) => self.0.saved().restore(name, &tag, &options, Overwrite { replace, force }).await?,
             None if replace => self.0.replace(name, &options, force).await?,
             None if force => self.0.create_forcibly(name, &options).await?,
             None => self.0.create(name, &options).await?,
         };
         if temporary && created.outcome == Outcome::Created {
-            self.0.mark_temporary(name)?;
+            self.0.sandboxes().store.mark_temporary(name)?;
         }
         Ok(created)
     }
@@ -129,11 +129,11 @@ impl Service for Local {
     }
 
     async fn export(&self, tag: &str) -> Result<Chunks> {
-        self.0.export_chunks(tag).await
+        self.0.saved().export(tag).await
     }
 
     async fn import(&self, archive: Chunks, tag: Option<&str>) -> Result<Checkpoint> {
-        self.0.import_chunks(archive, tag).await
+        self.0.saved().import(archive, tag).await
     }
 }
 

@@ -2,10 +2,15 @@
 
 #[cfg(feature = "cli")]
 pub(crate) mod bounds;
+mod image;
+mod isolation;
 mod options;
 mod package;
+mod recipe;
+mod record;
 pub(crate) mod reuse;
 mod runtime;
+pub(crate) mod stored;
 pub(crate) mod table;
 mod units;
 mod words;
@@ -21,7 +26,12 @@ pub(crate) use napbox_protocol::control::{WORKSPACE, WORKSPACE_ALIAS};
 use napbox_proxy::rules::HostRule;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::words::{as_text, check_name, check_variable, keywords, schema};
+pub(crate) use self::{
+    image::{Image, MODULES},
+    recipe::{INSTALL_SYSTEM, Recipe},
+    record::{BackendId, Instance, Owner, Record},
+    words::{as_text, check_name, check_variable, keywords, schema},
+};
 pub use self::{
     options::{List, Options},
     package::{Manager, Package},

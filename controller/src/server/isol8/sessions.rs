@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use crate::{
     Error, ErrorKind, Files, Language, Pair, Result,
     files::operation,
-    fleet::digest,
+    ids::digest,
     server::{
         MAX_BODY, Server,
         body::Body,
@@ -94,7 +94,7 @@ pub(super) fn remember_secrets(
 
 /// Its time is when the session was last used.
 fn stamp(tenant: &Tenant, name: &str) -> Option<PathBuf> {
-    tenant.fleet.sandbox_folder(name).ok().map(|folder| folder.join("last-used"))
+    tenant.fleet.backend.state.sandbox(name).ok().map(|folder| folder.join("last-used"))
 }
 
 /// The folder's own time stands in if the server died before the first stamp.
