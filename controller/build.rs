@@ -12,6 +12,7 @@ const PROFILE: [&str; 6] =
     ["opt-level='z'", "lto='fat'", "codegen-units=1", "panic='abort'", "strip=true", "debug=false"];
 
 fn main() {
+    watch_targets();
     let toolchain = Toolchain::find();
     toolchain.build(&variable("DEP_NAPBOX_WATCHDOG_SOURCE"));
     toolchain.build(&variable("DEP_NAPBOX_PROXY_SOURCE"));
@@ -22,6 +23,17 @@ fn main() {
     }
     println!("cargo::rustc-env=NAPBOX_GUEST={}", folder.display());
     println!("cargo::rustc-env=NAPBOX_WATCHDOG_HASH={:016x}", hasher.finish());
+}
+
+/// So that a musl target that is added later is used.
+fn watch_targets() {
+    let sysroot =
+        Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output().expect("rustc starts");
+    let components =
+        Path::new(String::from_utf8_lossy(&sysroot.stdout).trim()).join("lib/rustlib/components");
+    if components.exists() {
+        println!("cargo::rerun-if-changed={}", components.display());
+    }
 }
 
 fn variable(name: &str) -> String {

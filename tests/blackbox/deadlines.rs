@@ -45,7 +45,7 @@ fn an_idle_watchdog_is_small_and_does_not_wake() {
     pause(3000);
     assert_eq!(wakes(), before);
     assert!(process_status(&pid, "RssAnon") <= 256);
-    assert!(napbox::WATCHDOG.len() <= 1_400_000);
+    assert!(napbox::WATCHDOG.len() <= 800_000, "is Rust's musl target installed?");
     assert!(!std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(".so"));
 }
 

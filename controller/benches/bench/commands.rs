@@ -26,7 +26,7 @@ pub async fn commands(rig: &Rig) {
         "`true` over the relay, library",
         median(500, async |_| run_true(&relayed).await).await,
         api,
-        Faster(10.0),
+        Faster(15.0),
     );
     drop(relayed);
     let docker =
@@ -111,14 +111,8 @@ pub async fn watchdog(rig: &Rig) {
         0.0,
     );
     at_most("… its private memory", status_field(&pid, "RssAnon"), "KiB", 256.0);
-    let is_glibc = napbox::WATCHDOG.windows(14).any(|bytes| bytes == b"GLIBC_TUNABLES");
     let kilobytes = f64::from(u32::try_from(napbox::WATCHDOG.len()).unwrap()) / 1000.0;
-    at_most(
-        if is_glibc { "… its size, glibc" } else { "… its size, musl" },
-        kilobytes,
-        "KB",
-        if is_glibc { 1400.0 } else { 800.0 },
-    );
+    at_most("… its size", kilobytes, "KB", 800.0);
 }
 
 /// Answers each byte `p` with one byte, and a `g` with 1 GB.

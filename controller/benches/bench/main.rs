@@ -10,6 +10,7 @@ mod rig;
 mod runs;
 mod scale;
 mod server;
+mod transfers;
 
 use std::process::ExitCode;
 
@@ -42,6 +43,7 @@ groups! {
     "interactive" true => commands::interactive,
     "reuse" true => fleet::reuse,
     "files" true => fleet::files,
+    "transfers" true => transfers::transfers,
     "disk" true => disk::limit,
     "listing" true => fleet::listing,
     "runs" true => runs::runs,
