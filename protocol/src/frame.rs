@@ -132,7 +132,8 @@ mod tests {
                 payloads.iter().flat_map(|p| [&header(Tag::Stdin, p.len())[..], p].concat()).collect();
             let (mut near, far) = UnixStream::pair().unwrap();
             far.set_nonblocking(true).unwrap();
-            let (mut inbox, mut seen) = (Inbox::default(), Vec::new());
+            let mut inbox = Inbox::default();
+            let mut seen = Vec::new();
             for piece in wire.chunks(step) {
                 near.write_all(piece).unwrap();
                 while let Some((_, payload)) = inbox.read(&far).unwrap() {

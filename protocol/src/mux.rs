@@ -295,11 +295,13 @@ mod tests {
             let (ours, theirs) = UnixStream::pair().unwrap();
             open.send(theirs).unwrap();
             ring.write_all(&[0]).unwrap();
-            let (mut writer, data) = (ours.try_clone().unwrap(), data.clone());
+            let mut writer = ours.try_clone().unwrap();
+            let data = data.clone();
             thread::spawn(move || writer.write_all(&data).and_then(|()| writer.shutdown(Shutdown::Write)));
             ours
         };
-        let (stalled, lively) = (send(), send());
+        let stalled = send();
+        let lively = send();
         for mut channel in [lively, stalled] {
             let mut echoed = Vec::new();
             channel.read_to_end(&mut echoed).unwrap();

@@ -45,7 +45,8 @@ fn copies_are_whole_and_independent_and_outlive_their_checkpoint() {
 
 #[test]
 fn an_archive_restores_elsewhere_and_brings_no_more_access() {
-    let (here, there) = (saved(), World::new());
+    let here = saved();
+    let there = World::new();
     here.ok("mkdir data; napbox checkpoint export saved a.tar; napbox rm job; napbox checkpoint rm saved");
     let widen = r#"s|"network": "none"|"network": "open"|; s|"mounts": \[\]|"mounts": ["/etc:/host:rw"]|; s|"user": "sandbox"|"user": "root"|; s|"lifetime": "1h"|"lifetime": "off"|"#;
     there.ok(&format!("tar xpf {}; sed -i '{widen}' manifest.json; grep -q /etc:/host manifest.json; tar cf b.tar manifest.json rootfs.tar files; {SEAL}", here.path("a.tar").display()));

@@ -13,7 +13,8 @@ async fn short_commands_file_calls_and_touches_each_keep_it_awake() {
     let world = World::with_job("--idle 1500ms");
     let sandbox = world.fleet().sandbox("job").await.unwrap();
     sandbox.touch().await.unwrap();
-    let (files, pid) = (sandbox.workspace().unwrap(), host_pid(&world));
+    let files = sandbox.workspace().unwrap();
+    let pid = host_pid(&world);
     for round in 0..30 {
         match round / 10 {
             0 => drop(sandbox.exec(Command::new(["true"])).await.unwrap()),
@@ -85,7 +86,8 @@ fn a_container_thawed_past_its_deadline_stops() {
 #[test]
 fn the_lifetime_counts_across_stops_and_an_expired_container_is_replaced() {
     let world = World::with_job("--lifetime 6s");
-    let (container, deadline) = (world.container("job"), world.info("job")["lifetime_deadline"].clone());
+    let container = world.container("job");
+    let deadline = world.info("job")["lifetime_deadline"].clone();
     world.ok("napbox stop job; napbox exec job true");
     assert_eq!(world.info("job")["lifetime_deadline"], deadline);
     assert_eq!(world.stop_reason("job"), "lifetime");

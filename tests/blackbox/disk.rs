@@ -119,7 +119,7 @@ fn a_copy_that_is_refused_midway_gets_no_command_blamed() {
         world.ok(&format!("mkdir tree; {fill}"));
         world.fails("napbox cp tree job:", 1, &["past its disk limit"]);
         world.ok(&format!("napbox exec job 'touch ~/go'; napbox wait job {id}"));
-        assert!(world.info("job")["disk_used"].as_u64().unwrap() <= 4 << 20);
+        assert!(mebibytes(&world, ".") <= 4);
     }
 }
 

@@ -173,7 +173,8 @@ fn sessions_keep_files_and_expire_and_named_sandboxes_do_not() {
 
 #[test]
 fn filters_are_regular_expressions_and_an_empty_whitelist_allows_the_rest() {
-    let (mut world, (dns, lookups)) = (World::new(), name_server([127, 0, 0, 5].into()));
+    let mut world = World::new();
+    let (dns, lookups) = name_server([127, 0, 0, 5].into());
     world.set("NAPBOX_DNS", dns);
     let _server = world.serve("");
     // A name that passes the filter is looked up, and is then refused for its private address.

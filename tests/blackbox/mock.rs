@@ -23,7 +23,8 @@ pub fn response(status: u16, body: &str) -> String {
 
 /// Answers every request with `hello`. Returns its port, and the heads of the requests so far.
 pub fn web_server(address: &str) -> (u16, Seen) {
-    let (listener, seen) = (TcpListener::bind((address, 0)).unwrap(), Seen::default());
+    let listener = TcpListener::bind((address, 0)).unwrap();
+    let seen = Seen::default();
     let result = (listener.local_addr().unwrap().port(), seen.clone());
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
@@ -73,12 +74,14 @@ pub fn patient_server(answer: &'static str) -> (u16, Seen) {
 /// Gives `answer` as the IPv4 address of every name. Returns its own address, and the names asked for so far.
 pub fn name_server(answer: Ipv4Addr) -> (Ipv4Addr, Seen) {
     let bind = |last| UdpSocket::bind((Ipv4Addr::new(127, 53, 53, last), 53)).ok().zip(Some(last));
-    let ((socket, last), seen) = ((1..255).find_map(bind).unwrap(), Seen::default());
+    let (socket, last) = (1..255).find_map(bind).unwrap();
+    let seen = Seen::default();
     let result = (Ipv4Addr::new(127, 53, 53, last), seen.clone());
     thread::spawn(move || {
         let mut packet = [0; 512];
         while let Ok((_, client)) = socket.recv_from(&mut packet) {
-            let (mut end, mut labels) = (12, Vec::new());
+            let mut end = 12;
+            let mut labels = Vec::new();
             while let length @ 1.. = usize::from(packet[end]) {
                 labels.push(String::from_utf8_lossy(&packet[end + 1..=end + length]).into_owned());
                 end += length + 1;
@@ -110,11 +113,14 @@ pub enum Meddle {
 /// Stands in front of the real engine, to play engines and faults that this machine lacks. Returns the
 /// requests so far.
 pub fn meddling_engine(socket: &Path, decide: impl Fn(&str) -> Meddle + Send + Sync + 'static) -> Seen {
-    let (listener, seen, decide) = (UnixListener::bind(socket).unwrap(), Seen::default(), Arc::new(decide));
+    let listener = UnixListener::bind(socket).unwrap();
+    let seen = Seen::default();
+    let decide = Arc::new(decide);
     let result = seen.clone();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
-            let (seen, decide) = (seen.clone(), decide.clone());
+            let seen = seen.clone();
+            let decide = decide.clone();
             thread::spawn(move || meddle(&client, &seen, &*decide));
         }
     });
@@ -139,7 +145,8 @@ fn meddle(mut client: &UnixStream, seen: &Seen, decide: &dyn Fn(&str) -> Meddle)
     let mut engine = UnixStream::connect("/var/run/docker.sock")?;
     if head.to_lowercase().contains("upgrade: tcp") {
         engine.write_all(format!("{head}{body}").as_bytes())?;
-        let (mut from, mut to) = (engine.try_clone()?, client.try_clone()?);
+        let mut from = engine.try_clone()?;
+        let mut to = client.try_clone()?;
         thread::spawn(move || {
             io::copy(&mut from, &mut to).and_then(|_| to.shutdown(std::net::Shutdown::Both))
         });

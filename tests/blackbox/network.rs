@@ -8,8 +8,9 @@ use crate::{
 };
 
 fn filtered(rules: &str) -> (World, u16, Seen, Seen) {
-    let (mut world, (port, requests), (dns, lookups)) =
-        (World::new(), web_server("127.0.0.4"), name_server(Ipv4Addr::new(127, 0, 0, 4)));
+    let mut world = World::new();
+    let (port, requests) = web_server("127.0.0.4");
+    let (dns, lookups) = name_server(Ipv4Addr::new(127, 0, 0, 4));
     world.set("NAPBOX_DNS", dns);
     world.ok(&format!("napbox create job --network filtered {rules}"));
     (world, port, requests, lookups)
@@ -79,7 +80,8 @@ fn pip_npm_and_git_go_through_it_unconfigured() {
 
 #[test]
 fn a_deploy_breaks_no_live_work() {
-    let (world, (port, requests)) = (World::new(), web_server("127.0.0.4"));
+    let world = World::new();
+    let (port, requests) = web_server("127.0.0.4");
     let work = format!("echo up; until [ -e go ]; do sleep 0.1; done; curl -s 127.0.0.4:{port}");
     // The caller has a cgroup of its own, as under systemd, and all in it is killed.
     let cgroup = format!(

@@ -66,7 +66,8 @@ fn language_packages_arrive_live_and_system_packages_by_a_rebuild() {
 
 #[test]
 fn an_install_uses_the_hosts_index_and_proxy_and_shows_no_login() {
-    let ((index, asked), (proxy, relayed)) = (web_server("127.0.0.3"), web_server("127.0.0.1"));
+    let (index, asked) = web_server("127.0.0.3");
+    let (proxy, relayed) = web_server("127.0.0.1");
     let mut world = World::new();
     world.write(
         "pip.conf",

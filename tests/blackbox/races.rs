@@ -60,7 +60,8 @@ async fn a_command_that_races_the_self_stop_runs_exactly_once() {
 
 #[test]
 fn only_this_scopes_containers_are_touched() {
-    let (ours, theirs) = (World::with_job(""), World::with_job(""));
+    let ours = World::with_job("");
+    let theirs = World::with_job("");
     let name = ours.ok(&format!("docker inspect -f '{{{{.Name}}}}' {}", ours.container("job")));
     let stranger = ours.ok(&format!(
         "docker create --name {name}0 --label napbox.name=job napbox/bash:{}",
@@ -144,8 +145,8 @@ fn expired_containers_do_not_pile_up_without_a_sweep() {
 async fn housekeeping_rides_out_an_engine_outage() {
     let world = World::with_job("--lifetime 1s");
     let mut settings = world.settings();
-    (settings.engine, settings.housekeeping) =
-        (Some(world.path("engine").display().to_string()), Timeout::After(Duration::from_millis(200)));
+    settings.engine = Some(world.path("engine").display().to_string());
+    settings.housekeeping = Timeout::After(Duration::from_millis(200));
     let _fleet = napbox::Fleet::open(settings).unwrap();
     pause(2500);
     assert_eq!(world.info("job")["state"], "stopped");

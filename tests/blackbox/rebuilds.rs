@@ -30,7 +30,8 @@ fn less_access_is_never_served_by_more_and_a_default_that_rebuilds_is_pointed_ou
 
 #[test]
 fn a_tag_that_has_moved_is_another_image() {
-    let (world, tag) = (World::new(), format!("napbox-test/moving:{}", std::process::id()));
+    let world = World::new();
+    let tag = format!("napbox-test/moving:{}", std::process::id());
     let point_at =
         |runtime| world.ok(&format!("docker tag napbox/{runtime}:{} {tag}", env!("CARGO_PKG_VERSION")));
     point_at("bash");

@@ -95,10 +95,8 @@ fn full_scratch_folders_leave_memory_to_run_in() {
 #[test]
 fn a_sandbox_that_cannot_be_shown_clean_is_destroyed() {
     let world = World::new();
-    let (image, base) = (
-        format!("napbox-test/volume:{}", std::process::id()),
-        concat!("napbox/bash:", env!("CARGO_PKG_VERSION")),
-    );
+    let image = format!("napbox-test/volume:{}", std::process::id());
+    let base = concat!("napbox/bash:", env!("CARGO_PKG_VERSION"));
     world.ok(&format!(
         "id=$(docker create {base}); docker commit -c 'VOLUME /var/tmp' $id {image}; docker rm $id"
     ));

@@ -18,7 +18,8 @@ use crate::{
 };
 
 pub async fn commands(rig: &Rig) {
-    let (engine, (sandbox, container)) = (Engine::connect().await, rig.sandbox("job", &bash()).await);
+    let engine = Engine::connect().await;
+    let (sandbox, container) = rig.sandbox("job", &bash()).await;
     let api = ("exec API", median(40, async |_| engine.exec(&container).await).await);
     compare("`true`, library", median(2000, async |_| run_true(&sandbox).await).await, api, Faster(25.0));
     let relayed = rig.fleet_with("transport", "relay").sandbox("job").await.unwrap();
@@ -59,7 +60,9 @@ pub async fn commands(rig: &Rig) {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let (mut output, mut buffer, mut total) = (child.stdout.take().unwrap(), vec![0; 1 << 20], 0);
+        let mut output = child.stdout.take().unwrap();
+        let mut buffer = vec![0; 1 << 20];
+        let mut total = 0;
         while let read @ 1.. = output.read(&mut buffer).unwrap() {
             if argv[0] == NAPBOX && total < 900_000_000 && total + read >= 900_000_000 {
                 peak = peak.max(status_field(child.id(), "VmHWM") / 1024.0);
@@ -79,11 +82,13 @@ pub async fn commands(rig: &Rig) {
 }
 
 pub async fn watchdog(rig: &Rig) {
-    let (idle, mut late) = (Duration::from_millis(500), Vec::new());
+    let idle = Duration::from_millis(500);
+    let mut late = Vec::new();
     let host_pid = |container: &str| rig.process(&["docker", "inspect", "-f", "{{.State.Pid}}", container]);
     for _ in 0..10 {
         let (sandbox, container) = rig.sandbox("job", &bash().idle(idle)).await;
-        let (stat, touched) = (format!("/proc/{}/stat", host_pid(&container)), Instant::now());
+        let stat = format!("/proc/{}/stat", host_pid(&container));
+        let touched = Instant::now();
         sandbox.touch().await.unwrap();
         while std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z ")) {
             std::thread::sleep(Duration::from_micros(200));
@@ -132,7 +137,8 @@ pub async fn interactive(rig: &Rig) {
     let piped =
         |argv: &[&str]| rig.command(argv).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut shell = piped(&[NAPBOX, "exec", "job", "-t", "cat"]);
-    let (mut keys, mut screen) = (shell.stdin.take().unwrap(), shell.stdout.take().unwrap());
+    let mut keys = shell.stdin.take().unwrap();
+    let mut screen = shell.stdout.take().unwrap();
     let echo =
         median(1000, async |_| keys.write_all(b"x").and_then(|()| screen.read_exact(&mut [0])).unwrap())
             .await;
@@ -158,7 +164,9 @@ pub async fn interactive(rig: &Rig) {
         "ms",
         1.0,
     );
-    let (mut stream, mut buffer, mut times) = (connect(), vec![0; 1_000_000], Vec::new());
+    let mut stream = connect();
+    let mut buffer = vec![0; 1_000_000];
+    let mut times = Vec::new();
     for _ in 0..3 {
         times.push(
             once(async {

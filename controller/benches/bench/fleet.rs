@@ -10,10 +10,12 @@ use crate::{
 };
 
 pub async fn reuse(rig: &Rig) {
-    let (engine, (sandbox, container)) = (Engine::connect().await, rig.sandbox("job", &bash()).await);
+    let engine = Engine::connect().await;
+    let (sandbox, container) = rig.sandbox("job", &bash()).await;
     let create =
         async |name: &str, options| run_true(&rig.fleet.create(name, &options).await.unwrap().sandbox).await;
-    let (ordinary, mut times) = (("create, start and exec", engine.cold_start(21).await), Vec::new());
+    let ordinary = ("create, start and exec", engine.cold_start(21).await);
+    let mut times = Vec::new();
     for _ in 0..21 {
         times.push(once(create("cold", bash())).await);
         rig.fleet.remove("cold").await.unwrap();
@@ -55,12 +57,14 @@ pub async fn reuse(rig: &Rig) {
 }
 
 pub async fn files(rig: &Rig) {
-    let (files, plain) =
-        (rig.sandbox("job", &bash()).await.0.workspace().unwrap(), rig.folder.path().join("plain"));
+    let files = rig.sandbox("job", &bash()).await.0.workspace().unwrap();
+    let plain = rig.folder.path().join("plain");
     fs::create_dir(&plain).unwrap();
-    let (small, block) = ([7; 2000], vec![7; 1_000_000]);
+    let small = [7; 2000];
+    let block = vec![7; 1_000_000];
     // The two take turns, so that both meet the disk in the same state.
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     for round in 0..31 {
         let names = || (0..200).map(|file| format!("{round}-{file}"));
         ours.push(
@@ -90,7 +94,8 @@ pub async fn files(rig: &Rig) {
             1_000_000_000
         )
     };
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     for _ in 0..3 {
         let through_napbox = async {
             let mut upload = files.upload("big").unwrap();
@@ -129,7 +134,8 @@ pub async fn grow(rig: &Rig, few: u32) {
             time(&["docker", "ps", "-a"]).await,
         ]);
     }
-    let (many, baseline) = (10 * few, format!("with {few}"));
+    let many = 10 * few;
+    let baseline = format!("with {few}");
     compare(
         &format!("`ls` with {many} sandboxes"),
         times[1][0],

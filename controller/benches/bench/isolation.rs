@@ -15,8 +15,8 @@ qemu-system-x86_64 -M microvm,rtc=on -accel tcg -cpu max -m 640 -nodefaults -dis
 echo $((($(date +%s%N) - a) / 1000000))"#;
 
 pub async fn levels(rig: &Rig) {
-    let (engine, (sandbox, container)) =
-        (Engine::connect().await, rig.sandbox("job", &bash().isolation(Isolation::Gvisor)).await);
+    let engine = Engine::connect().await;
+    let (sandbox, container) = rig.sandbox("job", &bash().isolation(Isolation::Gvisor)).await;
     let api = ("exec API there", median(30, async |_| engine.exec(&container).await).await);
     compare(
         "`true` under gVisor, library",
@@ -28,9 +28,10 @@ pub async fn levels(rig: &Rig) {
     let bare = once(sandbox.exec(Command::shell("for n in $(seq 100); do /bin/true; done"))).await / 100.0;
     compare("… the floor: a shell there starting `true`", bare, api, Faster(3.0));
 
-    let (fleet, toolkit) =
-        (rig.fleet_with("emulate_microvm", "true"), format!("napbox/microvm:{}", env!("CARGO_PKG_VERSION")));
-    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    let fleet = rig.fleet_with("emulate_microvm", "true");
+    let toolkit = format!("napbox/microvm:{}", env!("CARGO_PKG_VERSION"));
+    let mut ours = Vec::new();
+    let mut bare = Vec::new();
     for _ in 0..5 {
         ours.push(
             once(async { fleet.create("guest", &bash().isolation(Isolation::Microvm)).await.unwrap() }).await,
@@ -61,7 +62,8 @@ pub async fn checkpoints(rig: &Rig) {
     let fill =
         "for d in $(seq 300); do mkdir $d; head -c 400000 /dev/urandom | split -b 4000 - $d/; done; sync";
     sandbox.exec(Command::shell(fill)).await.unwrap();
-    let (workspace, mut times) = (sandbox.workspace().unwrap(), [const { Vec::new() }; 3]);
+    let workspace = sandbox.workspace().unwrap();
+    let mut times = [const { Vec::new() }; 3];
     for round in 0..3 {
         let by_hand = format!(
             "docker commit {container} >image{round} && cp -a {} copy{round}",

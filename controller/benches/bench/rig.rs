@@ -27,8 +27,10 @@ pub fn bash() -> Options {
 
 impl Rig {
     pub fn new() -> Self {
-        let (folder, mut settings) = (tempfile::tempdir().unwrap(), Settings::default());
-        (settings.home, settings.housekeeping) = (folder.path().join("state"), Timeout::Off);
+        let folder = tempfile::tempdir().unwrap();
+        let mut settings = Settings::default();
+        settings.home = folder.path().join("state");
+        settings.housekeeping = Timeout::Off;
         Self { fleet: Fleet::open(settings).unwrap(), folder }
     }
 

@@ -29,7 +29,8 @@ pub async fn runs(rig: &Rig) {
         let script = format!(
             "for n in {{1..21}}; do a=$EPOCHREALTIME; {interpreter} '{source}' >/dev/null; echo $a $EPOCHREALTIME; done"
         );
-        let (mut ours, mut bare) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut bare = Vec::new();
         for _ in 0..5 {
             bare.push(middle(
                 sandbox

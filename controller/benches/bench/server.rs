@@ -81,7 +81,8 @@ impl Server {
 }
 
 pub async fn server(rig: &Rig) {
-    let (server, (sandbox, _)) = (Server::start(rig), rig.sandbox("job", &bash()).await);
+    let server = Server::start(rig);
+    let (sandbox, _) = rig.sandbox("job", &bash()).await;
     server.call(Method::PUT, "/v1/sandboxes/job", json!({ "runtime": "bash" })).await;
     let run = (
         "the library",

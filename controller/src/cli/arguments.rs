@@ -180,7 +180,7 @@ pub enum HostVerb {
         name: String,
         /// A LOCAL of 0 takes any free port
         #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
-        ports: (u16, u16),
+        ports: Ports,
     },
     /// Retire what is past its lifetime, and clear debris
     Sweep(Sweep),
@@ -343,8 +343,16 @@ fn signal_number(text: &str) -> Result<i32, String> {
     named.map(|(number, _)| number).or(text.parse().ok()).ok_or("write a name like TERM, or a number".into())
 }
 
-fn ports(text: &str) -> Result<(u16, u16), String> {
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub local: u16,
+    pub inside: u16,
+}
+
+fn ports(text: &str) -> Result<Ports, String> {
     let (local, inside) = text.split_once(':').unwrap_or((text, text));
-    let inside = inside.parse().ok().filter(|port| *port > 0);
-    local.parse().ok().zip(inside).ok_or("write a port from 1 to 65535, like 3000 or 8080:3000".into())
+    match (local.parse(), inside.parse()) {
+        (Ok(local), Ok(inside @ 1..)) => Ok(Ports { local, inside }),
+        _ => Err("write a port from 1 to 65535, like 3000 or 8080:3000".into()),
+    }
 }

@@ -7,7 +7,7 @@ use anstyle::Style;
 use super::{
     arguments::CheckpointVerb,
     console::{Console, plain},
-    table::table,
+    table::{Row, table},
 };
 use crate::{Checkpoint, Result, error::Doing, files, service::Service, streams};
 
@@ -38,8 +38,11 @@ pub async fn dispatch(verb: CheckpointVerb, service: &dyn Service, console: Cons
     Ok(())
 }
 
-fn row(checkpoint: &Checkpoint) -> (Style, [String; 4]) {
+fn row(checkpoint: &Checkpoint) -> Row<4> {
     let Checkpoint { tag, sandbox, spec, created_at, problem } = checkpoint;
     let created = problem.as_ref().unwrap_or(created_at);
-    (Style::new(), [tag.clone(), sandbox.clone(), spec.source.to_string(), created.clone()])
+    Row {
+        style: Style::new(),
+        cells: [tag.clone(), sandbox.clone(), spec.source.to_string(), created.clone()],
+    }
 }

@@ -147,8 +147,8 @@ pub async fn logs(
     console: Console,
 ) -> Result<()> {
     let mut process = service.logs(&target.name, Reading { id: target.id, offset, follow }).await?;
-    let (mut encoder, session) =
-        (Encoder::new(None, offset), Session { console, interrupt: None, cap: None, interactive: false });
+    let mut encoder = Encoder::new(None, offset);
+    let session = Session { console, interrupt: None, cap: None, interactive: false };
     while let Some(event) = process.next().await? {
         if console.json {
             for event in encoder.encode(event) {

@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::{
-    arguments::{Bounds, Cli, HostVerb},
+    arguments::{Bounds, Cli, HostVerb, Ports},
     console::{Console, confirm, plain, warn},
     open, table,
 };
@@ -53,7 +53,7 @@ pub async fn dispatch(
             server::serve(options, keys, bounded(bounds)?, ready).await?;
         }
         HostVerb::Mcp(bounds) => mcp::serve(&Fleet::open(bounded(bounds)?)?).await?,
-        HostVerb::Forward { name, ports: (local, port) } => {
+        HostVerb::Forward { name, ports: Ports { local, inside: port } } => {
             let sandbox = fleet()?.sandbox(&name).await?;
             let cannot_listen = |error| {
                 Error::io(format_args!("listen on port {local}"), &error).fix("choose another, as LOCAL:PORT")
@@ -97,8 +97,11 @@ pub async fn dispatch(
         }
         HostVerb::Setup { wanted, yes } => set_up(&fleet()?, &wanted, yes, console).await?,
         HostVerb::Pull { mut runtimes } => {
-            runtimes.extend(runtimes.is_empty().then_some(Runtime::NodePython));
-            let (fleet, mut pulled) = (fleet()?, Vec::new());
+            if runtimes.is_empty() {
+                runtimes.push(Runtime::NodePython);
+            }
+            let fleet = fleet()?;
+            let mut pulled = Vec::new();
             for runtime in runtimes {
                 pulled.push((runtime, fleet.pull(runtime).await?));
             }
@@ -111,8 +114,9 @@ pub async fn dispatch(
         }
         HostVerb::Config => {
             let all = settings()?.describe();
-            let rows = all.iter().map(|it| {
-                (Style::new(), [it.key.into(), it.value.clone().unwrap_or("-".into()), it.source.clone()])
+            let rows = all.iter().map(|setting| {
+                let value = setting.value.clone().unwrap_or("-".into());
+                table::Row { style: Style::new(), cells: [setting.key.into(), value, setting.source.clone()] }
             });
             console.result(&all, || {
                 format!(

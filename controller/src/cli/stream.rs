@@ -46,7 +46,8 @@ impl Interrupt {
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()]
         {
             let mut signals = signal(kind).map_err(|error| Error::io("trap signals", &error))?;
-            let (token, status) = (interrupt.token(), interrupt.status.clone());
+            let token = interrupt.token();
+            let status = interrupt.status.clone();
             tokio::spawn(async move {
                 signals.recv().await;
                 let status = *status.get_or_init(|| 128 + kind.as_raw_value());
@@ -99,7 +100,8 @@ impl Session<'_> {
         let feed = self.interactive.then(|| events.take_input()).flatten();
         let _feeder =
             feed.map(|feed| AbortOnDropHandle::new(tokio::spawn(pass_input(feed, is_terminal, attached))));
-        let (mut output, cap) = (Output::default(), self.cap.unwrap_or(Size::mib(1)).as_usize());
+        let mut output = Output::default();
+        let cap = self.cap.unwrap_or(Size::mib(1)).as_usize();
         let mut closed = false;
         while let Some(event) = events.next().await? {
             if self.console.json || matches!(event, Event::Exit(_)) {
@@ -112,8 +114,8 @@ impl Session<'_> {
             }
         }
         drop(raw_mode);
-        let (exit, interrupted) =
-            (output.exit.clone(), self.interrupt.and_then(|it| it.status.get().copied()));
+        let exit = output.exit.clone();
+        let interrupted = self.interrupt.and_then(|it| it.status.get().copied());
         if let Some(explanation) = exit.explanation().filter(|_| interrupted.is_none()) {
             warn(explanation);
         }
@@ -185,8 +187,8 @@ fn read_input() -> mpsc::Receiver<Vec<u8>> {
 
 /// `attached` is there when the command is another's, and is to be left running.
 async fn pass_input(mut feed: Box<dyn Feed>, is_terminal: bool, attached: Option<CancellationToken>) {
-    let (mut input, mut resizes) =
-        (read_input(), is_terminal.then(|| signal(SignalKind::window_change()).ok()).flatten());
+    let mut input = read_input();
+    let mut resizes = is_terminal.then(|| signal(SignalKind::window_change()).ok()).flatten();
     let mut listens = attached.is_none() || feed.resize(terminal::size()).await.is_ok();
     let mut at_line_start = true;
     while listens {

@@ -10,25 +10,37 @@ use crate::{
     host::{Report, Verdict},
 };
 
-/// Aligned columns. Each row's style applies to its second cell, which is its state.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = (Style, [String; N])>,
-) -> String {
-    let header = (Style::new(), header.map(String::from));
-    let rows: Vec<_> =
-        [header].into_iter().chain(rows).map(|(style, cells)| (style, cells.map(|it| plain(&it)))).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |(style, row): &(Style, [String; N])| {
-        let cell = |(column, (text, width)): (usize, (&String, usize))| match column {
-            1 => format!("{style}{text:width$}{style:#}"),
-            _ => format!("{text:width$}"),
-        };
-        row.iter().zip(widths).enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+pub struct Row<const N: usize> {
+    /// That of the second cell, which is the row's state.
+    pub style: Style,
+    pub cells: [String; N],
+}
+
+/// Aligned columns.
+pub fn table<const N: usize>(header: [&str; N], body: impl IntoIterator<Item = Row<N>>) -> String {
+    let mut rows = vec![Row { style: Style::new(), cells: header.map(String::from) }];
+    rows.extend(body);
+    let mut widths = [0; N];
+    for row in &mut rows {
+        for (cell, width) in row.cells.iter_mut().zip(&mut widths) {
+            *cell = plain(cell);
+            *width = cell.chars().count().max(*width);
+        }
+    }
+    let lines: Vec<String> = rows.iter().map(|row| row.aligned(widths)).collect();
+    lines.join("\n")
+}
+
+impl<const N: usize> Row<N> {
+    fn aligned(&self, widths: [usize; N]) -> String {
+        let mut line = String::new();
+        for (column, text) in self.cells.iter().enumerate() {
+            let style = if column == 1 { self.style } else { Style::new() };
+            let width = widths[column];
+            line += &format!("{style}{text:width$}{style:#}  ");
+        }
+        line.trim_end().to_owned()
+    }
 }
 
 /// The two largest units: `4m58s`, `2h5m`.
@@ -70,7 +82,7 @@ pub fn sandboxes(all: &[Info]) -> String {
             until(info.hard_deadline.as_deref()),
             detail,
         ];
-        (if info.state == State::Running { GOOD } else { DOUBTFUL }, cells)
+        Row { style: if info.state == State::Running { GOOD } else { DOUBTFUL }, cells }
     };
     table(
         ["NAME", "STATE", "RUNTIME", "AGE", "MEMORY", "DISK", "IDLE", "LIFETIME", "HARD", "DETAIL"],
@@ -98,18 +110,15 @@ pub fn fields(value: &serde_json::Value, indent: &str) -> String {
 }
 
 pub fn commands(all: &[CommandSummary]) -> String {
-    let row = |it: &CommandSummary| {
-        let status = it.exit.as_ref().map_or("-".into(), |exit| exit.exit_code.to_string());
-        (
-            Style::new(),
-            [
-                it.id.to_string(),
-                it.state.to_string(),
-                status,
-                since(Some(&it.started_at)),
-                it.command.clone(),
-            ],
-        )
+    let row = |command: &CommandSummary| {
+        let cells = [
+            command.id.to_string(),
+            command.state.to_string(),
+            command.exit.as_ref().map_or("-".into(), |exit| exit.exit_code.to_string()),
+            since(Some(&command.started_at)),
+            command.command.clone(),
+        ];
+        Row { style: Style::new(), cells }
     };
     table(["ID", "STATE", "STATUS", "AGE", "COMMAND"], all.iter().map(row))
 }
@@ -126,22 +135,24 @@ pub fn capabilities(levels: &[Capability]) -> String {
             checkpoint,
             it.reason.clone().unwrap_or_default(),
         ];
-        (if it.available { GOOD } else { DOUBTFUL }, cells)
+        Row { style: if it.available { GOOD } else { DOUBTFUL }, cells }
     };
     table(["ISOLATION", "AVAILABLE", "HARDWARE", "CHECKPOINT", "WHY NOT"], levels.iter().map(row))
 }
 
 pub fn report(report: &Report) -> String {
-    let rows = report.checks.iter().flat_map(|check| {
+    let mut rows = Vec::new();
+    for check in &report.checks {
         let style = match check.verdict {
             Verdict::Ok => GOOD,
             Verdict::Warning => DOUBTFUL,
             Verdict::Failure => BAD,
         };
-        let fix =
-            check.fix.iter().map(move |fix| (style, [String::new(), String::new(), format!("fix: {fix}")]));
-        [(style, [check.name.into(), check.verdict.to_string(), check.detail.clone()])].into_iter().chain(fix)
-    });
+        rows.push(Row { style, cells: [check.name.into(), check.verdict.to_string(), check.detail.clone()] });
+        if let Some(fix) = &check.fix {
+            rows.push(Row { style, cells: [String::new(), String::new(), format!("fix: {fix}")] });
+        }
+    }
     let verdict = if report.ready { "This host is ready." } else { "This host is not ready." };
     format!("{}\n\n{verdict}", table(["CHECK", "RESULT", "DETAIL"], rows))
 }

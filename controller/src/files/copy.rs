@@ -97,7 +97,8 @@ impl Files {
                 let location = host.view.locate_source(&pack.path).map_err(|error| failure(&pack, &error))?;
                 host.copy_out(&location, &name, &target)
             };
-            return streams::blocking(copy).await.map(|()| Vec::new());
+            streams::blocking(copy).await?;
+            return Ok(Vec::new());
         }
         let glob = glob.map(Glob::new).transpose().map_err(|error| Error::invalid(error.to_string()))?;
         let archive = self.call(pack, None).await?.into_output()?;

@@ -24,7 +24,9 @@ const LIMITS: [(&str, &str, &str, &str); 3] = [
 pub(super) async fn prove(fleet: &Fleet) -> Vec<Check> {
     let mut settings = fleet.settings().clone();
     // The point is to see what happens, also where a real create would refuse.
-    (settings.no_limits, settings.max_sandboxes, settings.housekeeping) = (true, None, Timeout::Off);
+    settings.no_limits = true;
+    settings.max_sandboxes = None;
+    settings.housekeeping = Timeout::Off;
     let name = format!("doctor-{:08x}", fastrand::u32(..));
     let proof = async {
         let mut prover = Fleet::open(settings)?;

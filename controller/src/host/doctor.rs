@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::try_join_all;
 use serde::Serialize;
 
 use super::{
@@ -10,10 +11,13 @@ use super::{
     remedy::Step,
 };
 use crate::{
-    backend::engine::api::Profile,
     backend::{
         Backend,
-        engine::{SCOPE_LABEL, state::free_space},
+        engine::{
+            SCOPE_LABEL,
+            api::{Profile, is_too_old},
+            state::free_space,
+        },
     },
     error::{Error, Result},
     fleet::Fleet,
@@ -90,19 +94,18 @@ impl Report {
 
 /// Checks whether this host can run sandboxes. With `deep`, proves it with a real one.
 pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
-    let (facts, profile) = Facts::gather(fleet).await;
+    let facts = Facts::gather(&fleet.backend.engine);
+    let profile = fleet.backend.engine.probe().await;
     let mut checks = judge(&facts, &profile, fleet.settings().no_limits);
     checks.push(state_folder(fleet));
     if let Ok(profile) = &profile {
         checks.push(disk(fleet, profile));
-        checks.extend(
-            fleet.backend.check_commits().await.err().map(|error| Check::failed("userns-remap", &error)),
-        );
+        if let Err(error) = fleet.backend.check_commits().await {
+            checks.push(Check::failed("userns-remap", &error));
+        }
         let (images, scopes) = tokio::join!(images(fleet), other_scopes(fleet));
-        checks.extend(
-            [("images", images), ("scopes", scopes)]
-                .map(|(name, it)| it.unwrap_or_else(|error| Check::failed(name, &error))),
-        );
+        checks.push(images.unwrap_or_else(|error| Check::failed("images", &error)));
+        checks.push(scopes.unwrap_or_else(|error| Check::failed("scopes", &error)));
         if deep {
             checks.extend(deep::prove(fleet).await);
         }
@@ -114,31 +117,10 @@ pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
 pub(super) fn judge(facts: &Facts, profile: &Result<Profile>, no_limits: bool) -> Vec<Check> {
     let profile = match profile {
         Ok(profile) => profile,
-        Err(error) if facts.socket_denied => {
-            return vec![
-                Check::failed("socket", error).mended_by(facts.join_docker_group(), ", then log in again"),
-            ];
-        }
-        Err(error) if error.message.contains("speaks API") => return vec![Check::failed("api", error)],
-        // It is there and hangs, so there is nothing to start.
-        Err(error) if facts.socket_accepts => return vec![Check::failed("engine", error)],
-        Err(error) => {
-            let engine = Check::failed("engine", error).mended_by(facts.get_engine(), "");
-            // These are the usual reasons why a rootless engine does not come up.
-            let would_be_rootless = facts.uid != 0
-                && (facts.address.contains("/user/") || (facts.has_podman && !facts.has_dockerd));
-            return would_be_rootless
-                .then(|| rootless(facts))
-                .into_iter()
-                .flatten()
-                .chain([engine])
-                .collect();
-        }
+        Err(error) => return without_engine(facts, error),
     };
-    let (kind, mode) = (
-        if profile.podman { "Podman" } else { "Docker" },
-        if profile.rootless { "rootless" } else { "rootful" },
-    );
+    let kind = if profile.podman { "Podman" } else { "Docker" };
+    let mode = if profile.rootless { "rootless" } else { "rootful" };
     let mut checks = vec![
         Check::ok("engine", format!("{kind} {}, {mode}", profile.version)),
         Check::ok("socket", &facts.address),
@@ -153,33 +135,68 @@ pub(super) fn judge(facts: &Facts, profile: &Result<Profile>, no_limits: bool) -
         };
         checks.extend(rootless(facts).into_iter().map(advisory));
     }
-    let module = |name, in_kernel, in_engine, fix| match (in_kernel, in_engine) {
-        (true, false) => {
-            Check::ok(name, "").bad(Verdict::Warning, "the engine does not confine containers with it", fix)
+    let modules = [
+        SecurityModule {
+            name: "seccomp",
+            is_in_kernel: true,
+            is_in_use: profile.seccomp,
+            fix: "remove \"seccomp-profile\" from the engine's settings, and restart it",
+        },
+        SecurityModule {
+            name: "apparmor",
+            is_in_kernel: facts.kernel_apparmor && !profile.rootless,
+            is_in_use: profile.apparmor,
+            fix: "install apparmor, and restart the engine",
+        },
+        SecurityModule {
+            name: "selinux",
+            is_in_kernel: facts.selinux_enforcing,
+            is_in_use: profile.selinux,
+            fix: "set \"selinux-enabled\": true in /etc/docker/daemon.json",
+        },
+    ];
+    checks.extend(modules.map(SecurityModule::check));
+    checks
+}
+
+struct SecurityModule {
+    name: &'static str,
+    is_in_kernel: bool,
+    is_in_use: bool,
+    fix: &'static str,
+}
+
+impl SecurityModule {
+    fn check(self) -> Check {
+        if self.is_in_use {
+            return Check::ok(self.name, "in use");
         }
-        (_, true) => Check::ok(name, "in use"),
-        (false, false) => Check::ok(name, "not on this host"),
-    };
-    checks.extend([
-        module(
-            "seccomp",
-            true,
-            profile.seccomp,
-            "remove \"seccomp-profile\" from the engine's settings, and restart it",
-        ),
-        module(
-            "apparmor",
-            facts.kernel_apparmor && !profile.rootless,
-            profile.apparmor,
-            "install apparmor, and restart the engine",
-        ),
-        module(
-            "selinux",
-            facts.selinux_enforcing,
-            profile.selinux,
-            "set \"selinux-enabled\": true in /etc/docker/daemon.json",
-        ),
-    ]);
+        let check = Check::ok(self.name, "not on this host");
+        if self.is_in_kernel {
+            return check.bad(Verdict::Warning, "the engine does not confine containers with it", self.fix);
+        }
+        check
+    }
+}
+
+fn without_engine(facts: &Facts, error: &Error) -> Vec<Check> {
+    if facts.socket_denied {
+        return vec![
+            Check::failed("socket", error).mended_by(facts.join_docker_group(), ", then log in again"),
+        ];
+    }
+    if is_too_old(error) {
+        return vec![Check::failed("api", error)];
+    }
+    // It is there and hangs, so there is nothing to start.
+    if facts.socket_accepts {
+        return vec![Check::failed("engine", error)];
+    }
+    // These are the usual reasons why a rootless engine does not come up.
+    let has_only_podman = facts.has_podman && !facts.has_dockerd;
+    let would_be_rootless = facts.uid != 0 && (facts.address.contains("/user/") || has_only_podman);
+    let mut checks = if would_be_rootless { rootless(facts) } else { Vec::new() };
+    checks.push(Check::failed("engine", error).mended_by(facts.get_engine(), ""));
     checks
 }
 
@@ -243,8 +260,8 @@ fn state_folder(fleet: &Fleet) -> Check {
     // Bit 3 of the mount flags is "noexec" on Linux; the watchdog is run from here.
     let is_noexec =
         cfg!(target_os = "linux") && rustix::fs::statvfs(root).is_ok_and(|it| it.f_flag.bits() & 8 != 0);
-    let (check, elsewhere) =
-        (Check::ok("state", root.display().to_string()), "set NAPBOX_HOME to another folder");
+    let check = Check::ok("state", root.display().to_string());
+    let elsewhere = "set NAPBOX_HOME to another folder";
     match fleet.backend.state.try_lock("doctor", "probe") {
         Err(error) => check.bad(Verdict::Failure, error.message, elsewhere),
         Ok(_) if is_noexec => {
@@ -260,7 +277,8 @@ fn disk(fleet: &Fleet, profile: &Profile) -> Check {
         return Check::ok("disk", "not measured");
     };
     let check = Check::ok("disk", format!("{} free under {}", free.rounded(), place.display()));
-    let (detail, fix) = (check.detail.clone(), "free space, as with `napbox sweep` and `docker image prune`");
+    let detail = check.detail.clone();
+    let fix = "free space, as with `napbox sweep` and `docker image prune`";
     match free {
         _ if free < Size::mib(256) || fleet.backend.check_room().is_err() => {
             check.bad(Verdict::Failure, detail, fix)
@@ -272,17 +290,18 @@ fn disk(fleet: &Fleet, profile: &Profile) -> Check {
 
 async fn images(fleet: &Fleet) -> Result<Check> {
     let images = fleet.images();
-    let present =
-        futures_util::future::try_join_all(Runtime::ALL.iter().map(|runtime| images.has_runtime(*runtime)))
-            .await?;
-    let names: Vec<_> =
-        Runtime::ALL.iter().zip(present).filter(|(_, present)| *present).map(|(it, _)| it.as_str()).collect();
+    let present = try_join_all(Runtime::ALL.iter().map(|runtime| images.has_runtime(*runtime))).await?;
+    let mut names = Vec::new();
+    for (runtime, is_present) in Runtime::ALL.iter().zip(present) {
+        if is_present {
+            names.push(runtime.as_str());
+        }
+    }
     let check = Check::ok("images", names.join(", "));
-    Ok(if names.is_empty() {
-        check.bad(Verdict::Warning, "no runtime is built yet", "napbox setup")
-    } else {
-        check
-    })
+    if names.is_empty() {
+        return Ok(check.bad(Verdict::Warning, "no runtime is built yet", "napbox setup"));
+    }
+    Ok(check)
 }
 
 async fn other_scopes(fleet: &Fleet) -> Result<Check> {

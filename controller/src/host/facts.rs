@@ -2,11 +2,12 @@
 
 use std::{
     env, fs,
+    io::ErrorKind,
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
 };
 
-use crate::{backend::engine::api::Profile, error::Result, fleet::Fleet, settings::variable, spec::keywords};
+use crate::{backend::engine::api::Engine, settings::variable, spec::keywords};
 
 keywords! {
     /// A distribution's package manager, by the name of its program.
@@ -67,48 +68,65 @@ fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
+/// The lines of a file like /etc/passwd, each as its fields.
+fn rows(path: &str) -> Vec<Vec<String>> {
+    read(path).lines().map(|line| line.split(':').map(String::from).collect()).collect()
+}
+
+fn user_name(uid: u32) -> String {
+    let uid = uid.to_string();
+    match rows("/etc/passwd").into_iter().find(|row| row.get(2) == Some(&uid)) {
+        Some(account) => account[0].clone(),
+        None => variable("USER").unwrap_or(uid),
+    }
+}
+
+fn count_subordinate(path: &str, user: &str, uid: u32) -> u64 {
+    let own = rows(path).into_iter().filter(|row| row[0] == user || row[0] == uid.to_string());
+    own.filter_map(|row| row.get(2)?.parse::<u64>().ok()).sum()
+}
+
+fn init_system() -> Init {
+    if Path::new("/run/systemd/system").exists() {
+        Init::Systemd
+    } else if Path::new("/run/openrc").exists() {
+        Init::OpenRc
+    } else {
+        Init::Other
+    }
+}
+
+fn userns_blocker() -> Option<&'static str> {
+    let is_off = |sysctl: &&str| read(format!("/proc/sys/{}", sysctl.replace('.', "/"))) == "0";
+    ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"].into_iter().find(is_off)
+}
+
 impl Facts {
-    pub async fn gather(fleet: &Fleet) -> (Self, Result<Profile>) {
+    pub fn gather(engine: &Engine) -> Self {
         let uid = rustix::process::geteuid().as_raw();
-        let rows = |path: &str| -> Vec<Vec<String>> {
-            read(path).lines().map(|line| line.split(':').map(String::from).collect()).collect()
-        };
-        let account = rows("/etc/passwd").into_iter().find(|row| row.get(2) == Some(&uid.to_string()));
-        let user = account.map(|row| row[0].clone()).or_else(|| variable("USER")).unwrap_or(uid.to_string());
-        let subordinate = |path| {
-            let own = rows(path).into_iter().filter(|row| row[0] == user || row[0] == uid.to_string());
-            own.filter_map(|row| row.get(2)?.parse::<u64>().ok()).sum()
-        };
-        let blockers = ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"];
-        let (address, socket) = (fleet.backend.engine.address(), fleet.backend.engine.socket());
-        let connection = socket.map(UnixStream::connect);
-        let usual = ["/run/docker.sock", "/podman/podman.sock"].iter().any(|end| address.ends_with(end));
-        let services =
+        let user = user_name(uid);
+        let address = engine.address();
+        let connection = engine.socket().map(UnixStream::connect);
+        let is_usual = ["/run/docker.sock", "/podman/podman.sock"].iter().any(|end| address.ends_with(end));
+        let controllers =
             format!("/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/cgroup.controllers");
-        let facts = Self {
+        Self {
             uid,
             installer: Installer::ALL.iter().copied().find(|installer| has_program(installer.as_str())),
-            init: match ["/run/systemd/system", "/run/openrc"].map(|path| Path::new(path).exists()) {
-                [true, _] => Init::Systemd,
-                [_, true] => Init::OpenRc,
-                _ => Init::Other,
-            },
+            init: init_system(),
             address,
-            is_custom: !usual,
+            is_custom: !is_usual,
             socket_accepts: matches!(connection, Some(Ok(_))),
-            socket_denied: matches!(connection, Some(Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied),
+            socket_denied: matches!(connection, Some(Err(error)) if error.kind() == ErrorKind::PermissionDenied),
             has_dockerd: has_program("dockerd"),
             has_podman: has_program("podman"),
             kernel_apparmor: read("/sys/module/apparmor/parameters/enabled") == "Y",
             selinux_enforcing: read("/sys/fs/selinux/enforce") == "1",
-            subordinate_ids: ["/etc/subuid", "/etc/subgid"].map(subordinate),
-            userns_blocker: blockers
-                .into_iter()
-                .find(|name| read(format!("/proc/sys/{}", name.replace('.', "/"))) == "0"),
+            subordinate_ids: ["/etc/subuid", "/etc/subgid"].map(|path| count_subordinate(path, &user, uid)),
+            userns_blocker: userns_blocker(),
             lingers: Path::new("/var/lib/systemd/linger").join(&user).exists(),
-            delegated: fs::read_to_string(services).ok(),
+            delegated: fs::read_to_string(controllers).ok(),
             user,
-        };
-        (facts, fleet.backend.engine.probe().await)
+        }
     }
 }

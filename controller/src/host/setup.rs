@@ -92,14 +92,15 @@ fn split_list(list: &str) -> Vec<String> {
 /// Returns what was done, or with [`Setup::print`] what would be, a line each: nothing, if all was ready.
 pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> bool) -> Result<Vec<String>> {
     let baking = wanted.baking()?;
-    let usual =
-        Language::ALL.iter().map(|language| language.runtime()).filter(|_| wanted.runtimes.is_empty());
-    let runtimes: Vec<_> = wanted.runtimes.iter().copied().chain(usual).collect();
-    let (facts, profile) = Facts::gather(fleet).await;
+    let mut runtimes = wanted.runtimes.clone();
+    if runtimes.is_empty() {
+        runtimes.extend(Language::ALL.iter().map(|language| language.runtime()));
+    }
+    let facts = Facts::gather(&fleet.backend.engine);
+    let profile = fleet.backend.engine.probe().await;
+    let checks = judge(&facts, &profile, fleet.settings().no_limits);
     let mut worker = Worker { fleet, facts, approve, print: wanted.print, done: Vec::new() };
-    for step in
-        judge(&worker.facts, &profile, fleet.settings().no_limits).into_iter().flat_map(|check| check.steps)
-    {
+    for step in checks.into_iter().flat_map(|check| check.steps) {
         worker.run(step, None).await?;
     }
     if wanted.print && profile.is_err() {
@@ -111,7 +112,9 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
     }
     let mut missing = Vec::new();
     for runtime in runtimes.iter().chain(baking.iter().map(|(runtime, _)| runtime)) {
-        missing.extend((!fleet.images().has_runtime(*runtime).await?).then_some(runtime));
+        if !fleet.images().has_runtime(*runtime).await? {
+            missing.push(runtime);
+        }
     }
 
     let needs_toolkit =
@@ -124,7 +127,9 @@ pub async fn setup(fleet: &Fleet, wanted: &Setup, approve: impl FnMut(&Step) -> 
         if !wanted.print {
             fleet.images().provide(*runtime).await?;
         }
-        worker.done.extend(missing.contains(&runtime).then(|| format!("napbox pull {runtime}")));
+        if missing.contains(&runtime) {
+            worker.done.push(format!("napbox pull {runtime}"));
+        }
     }
     if wanted.isolation.contains(&Isolation::Gvisor) {
         worker.ensure_gvisor().await?;
@@ -182,7 +187,8 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
             };
             let _ = tokio::time::timeout(ENGINE_START, answers).await;
         }
-        let (facts, profile) = Facts::gather(self.fleet).await;
+        let facts = Facts::gather(&self.fleet.backend.engine);
+        let profile = self.fleet.backend.engine.probe().await;
         let faults = judge(&facts, &profile, self.fleet.settings().no_limits);
         let Some(fault) = faults.into_iter().find(|check| check.verdict == Verdict::Failure) else {
             return Ok(());
@@ -195,7 +201,8 @@ impl<F: FnMut(&Step) -> bool> Worker<'_, F> {
 
     /// The official base where a registry answers, and otherwise one made from the host's Debian mirror.
     pub async fn ensure_base(&mut self) -> Result<()> {
-        let (fleet, official) = (self.fleet, official_base());
+        let fleet = self.fleet;
+        let official = official_base();
         if fleet.backend.engine.image(BASE).await?.is_some()
             || fleet.backend.engine.image(official).await?.is_some()
         {

@@ -33,10 +33,8 @@ fn cut(text: &str) -> String {
     }
     let head = &text[..whole_characters(&text.as_bytes()[..SHOWN / 2])];
     let tail = &text[whole_characters(&text.as_bytes()[..text.len() - SHOWN / 2])..];
-    let (head, tail) = (
-        head.rsplit_once('\n').map_or(head, |it| it.0),
-        tail.trim_end().split_once('\n').map_or(tail, |it| it.1),
-    );
+    let head = head.rsplit_once('\n').map_or(head, |it| it.0);
+    let tail = tail.trim_end().split_once('\n').map_or(tail, |it| it.1);
     format!(
         "{head}\n[{} bytes left out; write long output to a file and read that in parts]\n{tail}",
         text.len() - head.len() - tail.len()

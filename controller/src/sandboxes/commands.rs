@@ -46,35 +46,37 @@ pub struct CommandSummary {
     pub exit: Option<Exit>,
 }
 
+impl CommandSummary {
+    fn new(info: CommandInfo, state: CommandState, exit: Option<Exit>) -> Self {
+        Self { id: CommandId(info.id), command: info.label, started_at: timestamp(info.started), state, exit }
+    }
+}
+
 impl Sandbox {
     /// The commands that run, and the latest 64 that ended with no caller waiting; oldest first.
     pub async fn commands(&self) -> Result<Vec<CommandSummary>> {
         let link = self.current_link().await?;
         // An entry that was there before the status, and is not in it, cannot be about to start.
         let recorded = link.history(Query::All).await?;
-        let live = link.status_after(&Request::Status).await?.unwrap_or_default().commands;
-        let summary = |info: CommandInfo, state, exit| {
-            let started_at = timestamp(info.started);
-            CommandSummary { id: CommandId(info.id), command: info.label, started_at, state, exit }
-        };
-        let live_ids: HashSet<_> = live.iter().map(|it| it.info.id).collect();
+        let live = link.status().await?.unwrap_or_default().commands;
+        let live_ids: HashSet<_> = live.iter().map(|command| command.info.id).collect();
         let mut all = Vec::new();
-        for entry in recorded.into_iter().filter(|entry| !live_ids.contains(&entry.info.id)) {
-            let id = entry.info.id;
-            // Its keeper may be just about to write its end.
+        for entry in recorded {
+            if live_ids.contains(&entry.info.id) {
+                continue;
+            }
             let exit = match &entry.exit {
                 Some(exit) => Some(Exit::reported(exit, entry.output_open)),
-                None => async { self.logs(CommandId(id), u64::MAX, true).await?.wait().await }.await.ok(),
+                // Its keeper may be just about to write its end.
+                None => self.wait(CommandId(entry.info.id)).await.ok(),
             };
-            all.push(summary(
-                entry.info,
-                if exit.is_some() { CommandState::Exited } else { CommandState::Lost },
-                exit,
-            ));
+            let state = if exit.is_some() { CommandState::Exited } else { CommandState::Lost };
+            all.push(CommandSummary::new(entry.info, state, exit));
         }
-        all.extend(live.into_iter().map(|napbox_protocol::messages::LiveCommand { info, first_exited }| {
-            summary(info, if first_exited { CommandState::Background } else { CommandState::Running }, None)
-        }));
+        for command in live {
+            let state = if command.first_exited { CommandState::Background } else { CommandState::Running };
+            all.push(CommandSummary::new(command.info, state, None));
+        }
         all.sort_by(|a, b| a.started_at.cmp(&b.started_at));
         Ok(all)
     }

@@ -171,15 +171,20 @@ fn listen_at(path: &Path) -> Result<UnixListener> {
         fs::remove_file(path).doing("replace", path)?;
     }
     let listener = UnixListener::bind(path).doing("listen on", path)?;
-    fs::set_permissions(path, fs::Permissions::from_mode(0o660)).doing("protect", path).map(|()| listener)
+    fs::set_permissions(path, fs::Permissions::from_mode(0o660)).doing("protect", path)?;
+    Ok(listener)
 }
 
 fn stop_signal(with_parent: bool, stop: CancellationToken) -> Result<CancellationToken> {
     // Ctrl-C reaches a private server with its client, which may want to clean up through it.
     for (kind, stops) in [(SignalKind::terminate(), true), (SignalKind::interrupt(), !with_parent)] {
-        let (mut signals, stop) =
-            (signal(kind).map_err(|error| Error::io("trap signals", &error))?, stop.clone());
-        tokio::spawn(async move { signals.recv().await.filter(|()| stops).map(|()| stop.cancel()) });
+        let mut signals = signal(kind).map_err(|error| Error::io("trap signals", &error))?;
+        let stop = stop.clone();
+        tokio::spawn(async move {
+            if signals.recv().await.is_some() && stops {
+                stop.cancel();
+            }
+        });
     }
     Ok(stop)
 }

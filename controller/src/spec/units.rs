@@ -243,7 +243,8 @@ mod tests {
 
         #[test]
         fn what_is_printed_reads_back(count in 0..1u64 << 20, shift in 0..30u32, millis in 10..1u32 << 31) {
-            let (size, span) = (Size(count << shift), Span(Duration::from_millis(u64::from(millis) * 100)));
+            let size = Size(count << shift);
+            let span = Span(Duration::from_millis(u64::from(millis) * 100));
             prop_assert_eq!(size.to_string().parse(), Ok(size));
             prop_assert_eq!(span.to_string().parse(), Ok(span));
             prop_assert_eq!(Cpus::try_from(f64::from(Cpus(millis))), Ok(Cpus(millis)));

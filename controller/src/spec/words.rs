@@ -205,7 +205,8 @@ impl FromStr for Mount {
             })?;
         let mount =
             Self { source: source.into(), target: Path::new(target).components().collect(), writable };
-        mount.check().map(|()| mount)
+        mount.check()?;
+        Ok(mount)
     }
 }
 

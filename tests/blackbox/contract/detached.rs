@@ -39,7 +39,8 @@ async fn a_reader_resumes_with_nothing_repeated_and_learns_of_gaps() {
     sandbox.workspace().unwrap().write("go", "").unwrap();
     assert!(sandbox.wait(id).await.unwrap().success());
     for mut reader in [sandbox.logs(id, stalled.offset(), true).await.unwrap(), stalled] {
-        let (mut missed, mut bytes) = (0, Vec::new());
+        let mut missed = 0;
+        let mut bytes = Vec::new();
         while let Some(event) = reader.next().await.unwrap() {
             match event {
                 Event::Gap(count) => missed += count,
@@ -55,7 +56,8 @@ async fn a_reader_resumes_with_nothing_repeated_and_learns_of_gaps() {
 #[tokio::test]
 async fn the_latest_64_outlast_the_sandbox_and_one_cut_off_is_lost() {
     let world = World::with_job("");
-    let (sandbox, mut ids) = (world.fleet().sandbox("job").await.unwrap(), Vec::new());
+    let sandbox = world.fleet().sandbox("job").await.unwrap();
+    let mut ids = Vec::new();
     for number in 0..70 {
         ids.push(
             sandbox

@@ -88,8 +88,9 @@ fn a_session_keeps_files_and_variables() {
 
 #[test]
 fn a_filtered_network_reaches_what_is_allowed_and_nothing_else() {
-    let (world, (allowed, _), (other, seen)) =
-        (World::new(), web_server("127.0.0.2"), web_server("127.0.0.2"));
+    let world = World::new();
+    let (allowed, _) = web_server("127.0.0.2");
+    let (other, seen) = web_server("127.0.0.2");
     let get = |port| {
         format!("print(__import__('urllib.request').request.urlopen('http://127.0.0.2:{port}').read())")
     };

@@ -51,8 +51,10 @@ fn carry(trunk: &File, end: &End<'_>) -> io::Result<()> {
 
 /// Sends each connection to `socket` down the trunk. A `lifeline` only has to accept the watchdog's connection.
 fn offer(socket: &Path, trunk: &Path, lifeline: Option<&Path>) -> io::Result<()> {
-    let (_lifeline, listener) = (lifeline.map(UnixListener::bind).transpose()?, UnixListener::bind(socket)?);
-    let ((sender, sockets), (mut ringer, bell)) = (mpsc::channel(), UnixStream::pair()?);
+    let _lifeline = lifeline.map(UnixListener::bind).transpose()?;
+    let listener = UnixListener::bind(socket)?;
+    let (sender, sockets) = mpsc::channel();
+    let (mut ringer, bell) = UnixStream::pair()?;
     thread::spawn(move || {
         listener
             .incoming()

@@ -32,86 +32,104 @@ const CA_VARIABLES: [&str; 7] = [
     "DENO_CERT",
 ];
 
+/// Variables that are laid over an image's.
+struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    fn set(&mut self, name: &str, value: &str) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    fn set_unless_inherited(&mut self, name: &str, value: &str) {
+        self.0.entry(name.into()).or_insert_with(|| value.into());
+    }
+
+    fn prepend(&mut self, name: &str, ours: &str, separator: char) {
+        match self.0.get(name).filter(|theirs| !theirs.is_empty()) {
+            Some(theirs) => self.set(name, &format!("{ours}{separator}{theirs}")),
+            None => self.set(name, ours),
+        }
+    }
+}
+
 impl Container {
     pub fn environment(&self) -> BTreeMap<String, String> {
-        let inherited = &self.instance.image.env;
-        let extend = |name: &str, paths: String| match inherited.get(name) {
-            Some(theirs) => (name.to_owned(), format!("{paths}:{theirs}")),
-            None => (name.to_owned(), paths),
-        };
-        let pair = |name: &str, value: &str| (name.to_owned(), value.to_owned());
-        let user = if self.instance.owner.uid == 0 { "root" } else { "sandbox" };
-        let packages = format!("{KIT}/packages");
-        let mut env = BTreeMap::from([
-            extend(
-                "PATH",
-                format!(
-                    "{KIT}/bin:{HOME}/.local/bin:{packages}/python/bin:{packages}/node_modules/.bin:{BAKED}/python/bin:{BAKED}/node_modules/.bin"
-                ),
-            ),
-            extend("NODE_PATH", format!("{HOME}/.local/lib/node_modules")),
-            pair("HOME", if self.role == Role::Builder { "/root" } else { HOME }),
-            pair("USER", user),
-            pair("HOSTNAME", &self.hostname()),
-            pair("LANG", inherited.get("LANG").map_or("C.UTF-8", String::as_str)),
-            pair("PYTHONUNBUFFERED", "1"),
-            pair("PIP_BREAK_SYSTEM_PACKAGES", "1"),
-            pair("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
-            pair("NPM_CONFIG_PREFIX", &format!("{HOME}/.local")),
-            pair("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
-        ]);
-        // A runtime's Python finds the packages by a .pth file, which no venv reads. Another's needs a hook.
-        if matches!(self.spec.source, Source::Image(_)) && !self.spec.packages_of(Manager::Pip).is_empty() {
-            env.extend([extend("PYTHONPATH", format!("{HOOKS}/site"))]);
-        }
-        if self.has_node_packages() {
-            let theirs = inherited.get("NODE_OPTIONS").map_or("", String::as_str);
-            env.extend([pair(
-                "NODE_OPTIONS",
-                format!("--require={HOOKS}/prefer-global.cjs {theirs}").trim_end(),
-            )]);
-        }
-        let threads = self.spec.cpus.millis().div_ceil(1000).to_string();
-        env.extend(
-            THREAD_COUNTS
-                .iter()
-                .filter(|name| !inherited.contains_key(**name))
-                .map(|name| pair(name, &threads)),
-        );
-        if self.kit().join(CA_BUNDLE).exists() {
-            let unset = CA_VARIABLES.iter().filter(|name| !inherited.contains_key(**name));
-            env.extend(unset.map(|name| pair(name, &format!("{KIT}/{CA_BUNDLE}"))));
-        }
-        if self.spec.network == Network::Filtered {
-            let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
-            for (name, value) in
-                [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", "localhost,127.0.0.1,::1")]
-            {
-                env.extend([pair(name, value), pair(&name.to_uppercase(), value)]);
-            }
-            env.extend([pair("NODE_USE_ENV_PROXY", "1")]);
-        }
         // An imported image has lost its own variables, and a microVM never gets them from the engine.
-        let mut all = inherited.clone();
-        all.extend(env);
-        all.extend(self.installer_environment());
+        let mut env = Environment(self.instance.image.env.clone());
+        env.set("HOME", if self.role == Role::Builder { "/root" } else { HOME });
+        env.set("USER", if self.instance.owner.uid == 0 { "root" } else { "sandbox" });
+        env.set("HOSTNAME", &self.hostname());
+        env.set_unless_inherited("LANG", "C.UTF-8");
+        env.set("PYTHONUNBUFFERED", "1");
+        let threads = self.spec.cpus.millis().div_ceil(1000).to_string();
+        for name in THREAD_COUNTS {
+            env.set_unless_inherited(name, &threads);
+        }
+        self.add_packages(&mut env);
+        self.add_network(&mut env);
+
+        let Environment(mut all) = env;
         all.extend(self.spec.env.clone());
         // A login shell resets PATH, and gets it back from here.
-        all.extend(all.get("PATH").map(|path| pair("NAPBOX_PATH", path)));
+        if let Some(path) = all.get("PATH").cloned() {
+            all.insert("NAPBOX_PATH".into(), path);
+        }
         all
     }
 
-    /// The variables that a package manager of napbox's own needs, whatever the image sets.
-    fn installer_environment(&self) -> Vec<(String, String)> {
-        let Some(indexes) = &self.indexes else { return Vec::new() };
-        let bundle = format!("{KIT}/{CA_BUNDLE}");
-        let trust = CA_VARIABLES.into_iter().chain(["npm_config_cafile"]).map(|name| (name, &*bundle));
+    fn add_packages(&self, env: &mut Environment) {
+        let programs = [
+            format!("{KIT}/bin"),
+            format!("{HOME}/.local/bin"),
+            format!("{KIT}/packages/python/bin"),
+            format!("{KIT}/packages/node_modules/.bin"),
+            format!("{BAKED}/python/bin"),
+            format!("{BAKED}/node_modules/.bin"),
+        ];
+        env.prepend("PATH", &programs.join(":"), ':');
+        env.prepend("NODE_PATH", &format!("{HOME}/.local/lib/node_modules"), ':');
+        env.set("PIP_BREAK_SYSTEM_PACKAGES", "1");
+        env.set("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+        env.set("NPM_CONFIG_PREFIX", &format!("{HOME}/.local"));
+        env.set("NPM_CONFIG_UPDATE_NOTIFIER", "false");
+        // A runtime's Python finds the packages by a .pth file, which no venv reads. Another's needs a hook.
+        if matches!(self.spec.source, Source::Image(_)) && !self.spec.packages_of(Manager::Pip).is_empty() {
+            env.prepend("PYTHONPATH", &format!("{HOOKS}/site"), ':');
+        }
+        if self.has_node_packages() {
+            env.prepend("NODE_OPTIONS", &format!("--require={HOOKS}/prefer-global.cjs"), ' ');
+        }
+    }
+
+    fn add_network(&self, env: &mut Environment) {
+        let bundle = self.kit().join(CA_BUNDLE).exists().then(|| format!("{KIT}/{CA_BUNDLE}"));
+        if let Some(bundle) = &bundle {
+            for name in CA_VARIABLES {
+                env.set_unless_inherited(name, bundle);
+            }
+        }
+        if self.spec.network == Network::Filtered {
+            for name in ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"] {
+                env.set(name, &format!("http://127.0.0.1:{PROXY_PORT}"));
+            }
+            for name in ["no_proxy", "NO_PROXY"] {
+                env.set(name, "localhost,127.0.0.1,::1");
+            }
+            env.set("NODE_USE_ENV_PROXY", "1");
+        }
+
+        // A package manager of napbox's own needs the rest, whatever the image sets.
+        let Some(indexes) = &self.indexes else { return };
+        if let Some(bundle) = &bundle {
+            for name in CA_VARIABLES.into_iter().chain(["npm_config_cafile"]) {
+                env.set(name, bundle);
+            }
+        }
         // An index on the host's loopback is behind the proxy too.
-        let no_bypass = ["no_proxy", "NO_PROXY", "npm_config_noproxy"].map(|name| (name, ""));
-        let has_bundle = self.kit().join(CA_BUNDLE).exists();
-        let ours =
-            trust.filter(|_| has_bundle).chain(no_bypass).map(|(name, value)| (name.into(), value.into()));
-        ours.chain(indexes.variables.clone()).collect()
+        for name in ["no_proxy", "NO_PROXY", "npm_config_noproxy"] {
+            env.set(name, "");
+        }
+        env.0.extend(indexes.variables.clone());
     }
 
     /// Whether `npm install -g` could bring another version of a package that is in `/node_modules`.

@@ -172,7 +172,8 @@ fn keeps_on_host(container: &Container, provisions: &Provisions, path: &str) -> 
 /// Fills the kit's package folders from cached installs, also while the container runs. Files are hard links,
 /// so this is quick and outlives the cache.
 pub(super) fn stock(container: &Container, installs: &[PathBuf]) -> Result<()> {
-    let (live, staging) = (container.kit().join("packages"), container.kit().join(random_id()));
+    let live = container.kit().join("packages");
+    let staging = container.kit().join(random_id());
     if installs.is_empty()
         && container.instance.image.modules.is_empty()
         && !container.kit().join("stocked").exists()
@@ -201,7 +202,8 @@ pub(super) fn stock(container: &Container, installs: &[PathBuf]) -> Result<()> {
     }
     // A mounted folder cannot be replaced, but what it holds can.
     for part in ["python", "node_modules"] {
-        let (live, fresh) = (live.join(part), staging.join(part));
+        let live = live.join(part);
+        let fresh = staging.join(part);
         for name in names_in(&live) {
             fs::rename(live.join(&name), staging.join("old").join(random_id())).doing("replace", &live)?;
             let _ = fs::rename(fresh.join(&name), live.join(&name));

@@ -195,7 +195,8 @@ struct Line {
 
 async fn execute_stream(caller: Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
     let execution = envelope.into_execution(&caller, Answering::AsStream).await?;
-    let (has_setup, mut encoder) = (execution.setup.is_some(), Encoder::new(None, 0));
+    let has_setup = execution.setup.is_some();
+    let mut encoder = Encoder::new(None, 0);
     let lines = steps(caller, execution, 0).flat_map(move |step| {
         let lines = match step {
             Ok(Step::Event(phase, event)) => encoder

@@ -2,10 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use napbox_protocol::{
-    control::wall_clock,
-    settings::{Ids, Settings},
-};
+use napbox_protocol::{control::wall_clock, settings::Settings};
 
 const HELP: &str = "\
 PID 1 for a container that stops itself.
@@ -33,10 +30,6 @@ pub enum Mode {
     Sandbox(Box<Settings>),
     Relay,
     Install(PathBuf),
-    /// Serves file calls on standard input and output, and gives what it makes to this owner.
-    Files(Ids),
-    /// Listens in this folder, to show whether a socket crosses its mount.
-    Probe(PathBuf),
 }
 
 pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, String> {
@@ -65,8 +58,7 @@ pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, Stri
             "sandbox" => generation = Some(value()?),
             "relay" => return Ok(Mode::Relay),
             "install" => return Ok(Mode::Install(value()?.into())),
-            "files" => return Ok(Mode::Files(ids(&value()?).ok_or("files needs UID:GID")?)),
-            "probe" => return Ok(Mode::Probe(value()?.into())),
+
             _ => return Err(format!("unknown argument {argument:?} (a command goes after --)")),
         }
     }
@@ -83,9 +75,4 @@ fn duration(text: &str) -> Result<Option<Duration>, String> {
         return Ok(None);
     }
     napbox_protocol::duration::parse(text).map(Some)
-}
-
-fn ids(text: &str) -> Option<Ids> {
-    let (uid, gid) = text.split_once(':')?;
-    Some(Ids { uid: uid.parse().ok()?, gid: gid.parse().ok()? })
 }

@@ -96,7 +96,8 @@ mod tests {
     #[test]
     fn configuring_after_a_wall_clock_step_keeps_the_lifetime() {
         // Converted under a clock that has since jumped: by today's, the lifetime ended in 1970.
-        let (wall, boot) = (Duration::from_secs(1000), now() + Duration::from_secs(60));
+        let wall = Duration::from_secs(1000);
+        let boot = now() + Duration::from_secs(60);
         let mut deadlines = Deadlines { expires: Some(Expiry { wall, boot }), ..Deadlines::default() };
         deadlines.apply(&Settings { expires: Some(wall), ..Settings::default() });
         assert_eq!(deadlines.lifetime(), Some(boot));

@@ -23,7 +23,8 @@ pub struct Lookout {
 
 impl Lookout {
     pub fn new(etc: &str) -> Self {
-        let (etc, counter) = (File::open(etc).ok(), File::open("/proc/loadavg").ok());
+        let etc = File::open(etc).ok();
+        let counter = File::open("/proc/loadavg").ok();
         Self { etc, counter, last_pid: None, occupied: false, stranger: None }
     }
 

@@ -42,8 +42,6 @@ fn main() {
         Mode::Sandbox(settings) => Supervisor::sandbox(*settings).map(Supervisor::run),
         Mode::Relay => tools::relay().map(|()| 0),
         Mode::Install(path) => tools::install(&path).map(|()| 0),
-        Mode::Files(owner) => tools::serve_files(owner).map(|()| 0),
-        Mode::Probe(folder) => tools::probe(&folder).map(|()| 0),
     };
     sys::exit(result.unwrap_or_else(|error| {
         log(&error.to_string());

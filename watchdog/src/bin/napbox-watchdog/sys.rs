@@ -47,7 +47,8 @@ pub fn unblock_signals() {
 /// ignored; the standard library restores it when it executes a program.
 pub fn default_signal_dispositions() {
     for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
-        let (default, set_size) = ([0usize; 4], size_of::<u64>());
+        let default = [0usize; 4];
+        let set_size = size_of::<u64>();
         // SAFETY: all-zero is the kernel's `sigaction` for SIG_DFL, and outlives the call. The call is raw because
         // libc will not touch the signals that it reserves, which posix_spawn leaves ignored.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default, 0usize, set_size) };

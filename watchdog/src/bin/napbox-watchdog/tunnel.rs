@@ -41,15 +41,16 @@ enum Ready {
 pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    let (mut pairs, mut buffer) = (Vec::<Option<Pair>>::new(), vec![0; CHUNK]);
+    let mut pairs = Vec::<Option<Pair>>::new();
+    let mut buffer = vec![0; CHUNK];
     loop {
         let mut poller = Poller::default();
         poller.readable(Some(orders), Ready::Orders);
         poller.readable(proxy, Ready::Proxy);
         for (index, Pair(sides)) in pairs.iter().flatten().enumerate() {
             for (which, side) in sides.iter().enumerate() {
-                let (read, write) =
-                    (side.reading && sides[1 - which].outbox.is_empty(), !side.outbox.is_empty());
+                let read = side.reading && sides[1 - which].outbox.is_empty();
+                let write = !side.outbox.is_empty();
                 if read || write {
                     poller.watch(&side.socket, Interest { read, write }, Ready::Side(index, which));
                 }

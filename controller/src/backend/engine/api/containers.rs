@@ -331,8 +331,8 @@ impl Engine {
 
     /// Writes the container's filesystem as one tar archive.
     pub async fn export(&self, id: &str, mut sink: impl tokio::io::AsyncWrite + Unpin) -> Result<()> {
-        let (mut chunks, unwritable) =
-            (self.docker().await?.export_container(id), |error| Error::io("store an image", &error));
+        let mut chunks = self.docker().await?.export_container(id);
+        let unwritable = |error| Error::io("store an image", &error);
         while let Some(chunk) = self.slow(chunks.next()).await? {
             sink.write_all(&chunk.map_err(|error| self.failed("export an image", error))?)
                 .await
@@ -354,7 +354,8 @@ impl Engine {
 
     /// Runs `argv` in the container, and returns a socket that is its standard input and output.
     pub async fn exec(&self, id: &str, user: String, argv: Vec<String>) -> Result<UnixStream> {
-        let (docker, failed) = (self.docker().await?, |error| self.failed("enter the container", error));
+        let docker = self.docker().await?;
+        let failed = |error| self.failed("enter the container", error);
         let config = ExecConfig {
             attach_stdin: Some(true),
             attach_stdout: Some(true),

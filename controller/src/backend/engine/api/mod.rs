@@ -4,23 +4,22 @@ mod containers;
 mod images;
 mod logs;
 mod patience;
+mod profile;
 mod startup;
 
 use std::{
-    collections::BTreeMap,
-    fs,
-    os::unix::{fs::MetadataExt, net::UnixStream},
-    path::{Path, PathBuf},
+    os::unix::net::UnixStream,
+    path::PathBuf,
     sync::{Arc, OnceLock},
 };
 
 use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker, errors::Error as ApiError};
-use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 pub(crate) use self::{
     containers::{Bind, Blueprint, Limits, NetworkMode},
     images::{Commit, is_unreachable},
+    profile::Profile,
     startup::{Startup, failed_start},
 };
 use crate::{
@@ -49,32 +48,6 @@ struct Shared {
     cache: PathBuf,
     docker: OnceCell<Docker>,
     profile: OnceCell<Profile>,
-}
-
-/// What differs between engines and hosts.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Profile {
-    /// Tells it from other engines, by whichever address it is reached.
-    pub id: String,
-    pub podman: bool,
-    pub version: String,
-    pub api: String,
-    pub rootless: bool,
-    pub remaps_users: bool,
-    pub cgroup_v2: bool,
-    /// The limits that it would accept and ignore.
-    pub unenforced: Vec<String>,
-    pub seccomp: bool,
-    pub apparmor: bool,
-    pub selinux: bool,
-    pub cpus: i64,
-    pub memory: Option<u64>,
-    /// Its processor, as `uname -m` has it.
-    pub architecture: String,
-    /// Each OCI runtime with its arguments.
-    pub runtimes: BTreeMap<String, Vec<String>>,
-    pub storage: Option<PathBuf>,
-    pub default_registry: String,
 }
 
 impl Engine {
@@ -149,9 +122,9 @@ impl Engine {
         let Some(version) = version.filter(|version| *version >= OLDEST_API) else {
             let message =
                 format!("the engine at {address} speaks API {}", offered.as_deref().unwrap_or("unknown"));
-            return Err(
-                Error::new(ErrorKind::EngineUnavailable, message).fix("upgrade to Docker 20.10 or Podman 4")
-            );
+            return Err(Error::new(ErrorKind::EngineUnavailable, message)
+                .fix("upgrade to Docker 20.10 or Podman 4")
+                .caused_by(TooOld));
         };
         let version = if version > *API_DEFAULT_VERSION { API_DEFAULT_VERSION } else { &version };
         tracing::debug!("engine at {address}, API {version}");
@@ -203,82 +176,22 @@ impl Engine {
             result => result.map(Some).map_err(|error| self.failed(doing, error)),
         }
     }
+}
 
-    pub async fn profile(&self) -> Result<&Profile> {
-        let cached = async || {
-            // A restarted engine makes a new socket, and may have new settings.
-            let metadata = self.socket().and_then(|socket| fs::metadata(socket).ok());
-            let key = metadata
-                .map(|it| format!("{} {} {}.{}", self.address(), it.ino(), it.ctime(), it.ctime_nsec()));
-            let stored = fs::read(&self.shared.cache)
-                .ok()
-                .and_then(|json| serde_json::from_slice::<(String, Profile)>(&json).ok());
-            if let Some((_, profile)) = stored.filter(|(stored, _)| Some(stored) == key.as_ref()) {
-                return Ok(profile);
-            }
-            let profile = self.probe().await?;
-            let _ = serde_json::to_vec(&(key, &profile)).map(|json| fs::write(&self.shared.cache, json));
-            Ok(profile)
-        };
-        self.shared.profile.get_or_try_init(cached).await
-    }
+#[derive(Debug)]
+struct TooOld;
 
-    /// Asks the engine, past any cache.
-    pub async fn probe(&self) -> Result<Profile> {
-        let docker = self.docker().await?;
-        let (version, info) = self
-            .quick(async { tokio::try_join!(docker.version(), docker.info()) })
-            .await?
-            .map_err(|error| self.failed("query the engine", error))?;
-        let podman = version.components.iter().flatten().any(|component| component.name.contains("Podman"));
-        let has = |name: &str| {
-            info.security_options.iter().flatten().any(|it| it.contains(&format!("name={name}")))
-        };
-        // Podman 4 does not list "rootless", but then the socket is its user's.
-        let is_users = |socket: &Path| fs::metadata(socket).is_ok_and(|metadata| metadata.uid() != 0);
-        let rootless = has("rootless") || (podman && self.socket().is_some_and(|socket| is_users(&socket)));
-        let cgroup_v2 = info.cgroup_version.is_some_and(|version| version.to_string() == "2");
-        let supported =
-            [("memory", info.memory_limit), ("cpu", info.cpu_cfs_quota), ("pids", info.pids_limit)];
-        // On cgroup v2 Podman reports the v1 controllers, and fails by itself when one is not delegated.
-        let unenforced = supported.into_iter().filter(|(_, supported)| match (rootless, cgroup_v2) {
-            (true, false) => true,
-            (_, true) if podman => false,
-            _ => *supported == Some(false),
-        });
-        // Podman makes up a new id for each answer, and two Dockers 20.10 on one host share theirs.
-        let own_id = if podman { &info.name } else { &info.id };
-        let id = [own_id, &info.docker_root_dir].map(|part| part.as_deref().unwrap_or_default()).join(" ");
-        let architecture = match info.architecture.as_deref().unwrap_or_default() {
-            "amd64" => "x86_64",
-            "arm64" => "aarch64",
-            other => other,
-        };
-        Ok(Profile {
-            id,
-            architecture: architecture.into(),
-            memory: info.mem_total.and_then(|bytes| u64::try_from(bytes).ok()).filter(|bytes| *bytes > 0),
-            podman,
-            version: version.version.unwrap_or_default(),
-            api: version.api_version.unwrap_or_default(),
-            rootless,
-            remaps_users: has("userns"),
-            cgroup_v2,
-            unenforced: unenforced.map(|(limit, _)| limit.to_owned()).collect(),
-            seccomp: has("seccomp"),
-            apparmor: has("apparmor"),
-            selinux: has("selinux"),
-            cpus: info.ncpu.unwrap_or(1),
-            runtimes: info
-                .runtimes
-                .iter()
-                .flatten()
-                .map(|(name, it)| (name.clone(), it.runtime_args.clone().unwrap_or_default()))
-                .collect(),
-            default_registry: info.index_server_address.clone().unwrap_or_default(),
-            storage: info.docker_root_dir.as_ref().map(PathBuf::from),
-        })
+impl std::fmt::Display for TooOld {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "napbox needs API {OLDEST_API}")
     }
+}
+
+impl std::error::Error for TooOld {}
+
+/// Whether the engine answers, in an API that is older than any that napbox speaks.
+pub(crate) fn is_too_old(error: &Error) -> bool {
+    std::error::Error::source(error).is_some_and(|cause| cause.is::<TooOld>())
 }
 
 fn status(error: &ApiError) -> Option<u16> {

@@ -4,7 +4,7 @@
 //! of the guest's kernel. The guest's watchdog has the sandbox's `control` folder; the container's has `vm/control`.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs,
     os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
@@ -61,11 +61,12 @@ impl Container {
 
     /// For the container's watchdog, which runs QEMU and nothing else.
     pub fn vmm_settings(&self) -> control::Settings {
-        let (spec, guest, Owner { uid, gid, .. }) =
-            (&self.spec, self.watchdog_settings(), self.instance.owner);
+        let spec = &self.spec;
+        let guest = self.watchdog_settings();
+        let Owner { uid, gid, .. } = self.instance.owner;
         let memory = (spec.memory.as_bytes() + GUEST_KERNEL.as_bytes()) >> 20;
-        let (accelerator, cpus) =
-            (if spec.emulated { "tcg" } else { "kvm" }, spec.cpus.millis().div_ceil(1000));
+        let accelerator = if spec.emulated { "tcg" } else { "kvm" };
+        let cpus = spec.cpus.millis().div_ceil(1000);
         let main = format!("sh {KIT}/vm/launch.sh {accelerator} {memory} {cpus} {}", spec.network);
         let group = fs::metadata(KVM).ok().filter(|_| !spec.emulated).map(|device| device.gid());
         control::Settings {
@@ -82,72 +83,76 @@ impl Container {
     }
 }
 
+/// Where a guest finds the source of its bind of this index.
+fn share(index: usize) -> String {
+    format!("/shared/{index}")
+}
+
+/// A line for each mount that `guest.sh` makes, parents before what is mounted inside them.
+fn mount_table(guest: &Blueprint) -> Result<String> {
+    let mut mounts = BTreeMap::<&Path, String>::new();
+    for (index, bind) in guest.binds.iter().enumerate() {
+        mounts.insert(&bind.target, format!("{} {}", share(index), if bind.writable { "rw" } else { "ro" }));
+    }
+    for (target, options) in &guest.tmpfs {
+        mounts.insert(target.as_ref(), format!("tmpfs {options}"));
+    }
+    let mut table = String::new();
+    for (target, how) in mounts {
+        let Some(target) = target.to_str().filter(|text| !text.contains('\n') && text.trim() == *text) else {
+            return Err(Error::invalid(
+                "a microvm cannot mount at a path with a newline, or a space at its end",
+            ));
+        };
+        table += &format!("{how} {target}\n");
+    }
+    Ok(table)
+}
+
+fn write_scripts(container: &Container, guest: &Blueprint) -> Result<()> {
+    let Spec { memory, pids, shm, network, .. } = &container.spec;
+    let variables = format!(
+        "generation={} role={} hostname={} network={network} memory={} pids={pids} shm={}\n",
+        container.instance.generation,
+        container.role,
+        container.hostname(),
+        memory.as_bytes(),
+        shm.as_bytes(),
+    );
+    let folder = container.kit().join("vm");
+    make_folder(&folder, 0o755)?;
+    write_public(&folder.join("launch.sh"), include_str!("launch.sh"), 0o644)?;
+    write_public(&folder.join("guest.sh"), include_str!("guest.sh"), 0o644)?;
+    write_public(&folder.join("variables"), variables, 0o644)?;
+    write_public(&folder.join("mounts"), mount_table(guest)?, 0o644)
+}
+
 impl EngineBackend {
     /// Turns the blueprint of a sandbox into that of the container that runs it as a guest.
     pub(super) async fn virtualize(&self, container: &Container, guest: Blueprint) -> Result<Blueprint> {
         let toolkit = self.pulled(&Recipe::TOOLKIT.reference()).await?;
         let rootfs = self.rootfs(&guest.image).await?;
-        let kit = container.kit();
-        fs::hard_link(rootfs.join(IN_USE), kit.join(IN_USE)).doing("link", &rootfs)?;
-        let share = |index| PathBuf::from(format!("/shared/{index}"));
-        let binds = guest.binds.iter().enumerate().map(|(index, bind)| {
-            (
-                bind.target.clone(),
-                format!("{} {}", share(index).display(), if bind.writable { "rw" } else { "ro" }),
-            )
-        });
-        let mut mounts: Vec<_> = binds
-            .chain(guest.tmpfs.iter().map(|(path, options)| (path.into(), format!("tmpfs {options}"))))
-            .collect();
-        // Parents before what is mounted inside them.
-        mounts.sort();
-        if mounts
-            .iter()
-            .any(|(target, _)| target.to_str().is_none_or(|text| text.contains('\n') || text.trim() != text))
-        {
-            return Err(Error::invalid(
-                "a microvm cannot mount at a path with a newline, or a space at its end",
-            ));
-        }
-        let Spec { memory, pids, shm, network, .. } = &container.spec;
-        let variables = format!(
-            "generation={} role={} hostname={} network={network} memory={} pids={pids} shm={}\n",
-            container.instance.generation,
-            container.role,
-            container.hostname(),
-            memory.as_bytes(),
-            shm.as_bytes(),
-        );
-        let mounts: String =
-            mounts.iter().map(|(target, how)| format!("{how} {}\n", target.display())).collect();
-        make_folder(&kit.join("vm"), 0o755)?;
-        let files = [
-            ("launch.sh", include_str!("launch.sh")),
-            ("guest.sh", include_str!("guest.sh")),
-            ("variables", &variables),
-            ("mounts", &mounts),
-        ];
-        files.iter().try_for_each(|(name, text)| write_public(&kit.join("vm").join(name), text, 0o644))?;
+        fs::hard_link(rootfs.join(IN_USE), container.kit().join(IN_USE)).doing("link", &rootfs)?;
+        write_scripts(container, &guest)?;
 
-        let shared = guest
-            .binds
-            .iter()
-            .enumerate()
-            .map(|(index, bind)| Bind { target: format!("/guest/shared/{index}").into(), ..bind.clone() });
-        let binds = [
-            Bind::read_only(kit, KIT),
+        let mut binds = vec![
+            Bind::read_only(container.kit(), KIT),
             Bind::writable(container.outer_control(), CONTROL),
             Bind::writable(container.folder.join(VM_LINK), "/link"),
             Bind::read_only(rootfs.join("files"), "/guest/root"),
         ];
-        let tmpfs = [(GATE, "rw,mode=700,size=64k"), ("/tmp", "rw,mode=1777,size=1m")]
-            .map(|(path, options)| (path.into(), options.into()));
+        for (index, bind) in guest.binds.iter().enumerate() {
+            binds.push(Bind { target: format!("/guest{}", share(index)).into(), ..bind.clone() });
+        }
         Ok(Blueprint {
             image: toolkit.id,
-            binds: binds.into_iter().chain(shared).collect(),
-            tmpfs: HashMap::from(tmpfs),
+            binds,
+            tmpfs: HashMap::from([
+                (GATE.into(), "rw,mode=700,size=64k".into()),
+                ("/tmp".into(), "rw,mode=1777,size=1m".into()),
+            ]),
             limits: guest.limits.map(Limits::with_vmm),
-            devices: (!container.spec.emulated).then(|| KVM.into()).into_iter().collect(),
+            devices: if container.spec.emulated { Vec::new() } else { vec![KVM.into()] },
             capabilities: super::blueprint::WATCHDOG_CAPABILITIES.into(),
             read_only: true,
             shm: None,
@@ -159,11 +164,13 @@ impl EngineBackend {
     /// The cache entry that holds an image's files.
     pub(super) async fn rootfs(&self, image: &str) -> Result<PathBuf> {
         let key = format!("{ROOTFS_PREFIX}{}", digest([image]));
-        let (_lock, entry) = (self.state.lock(PACKAGES, &key).await?, self.state.prepare(PACKAGES, &key)?);
+        let _lock = self.state.lock(PACKAGES, &key).await?;
+        let entry = self.state.prepare(PACKAGES, &key)?;
         if !entry.join(IN_USE).exists() {
             let _task = self.notices.begin("unpacking the image for a microvm".into());
             self.state.discard(&entry).await.and_then(|()| make_folder(&entry.join("files"), 0o755))?;
-            let (archive, files) = (entry.join("rootfs.tar"), entry.join("files"));
+            let archive = entry.join("rootfs.tar");
+            let files = entry.join("files");
             self.flatten(image, &archive).await?;
             blocking(move || {
                 fs::File::open(&archive)

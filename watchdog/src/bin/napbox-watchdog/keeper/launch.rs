@@ -77,7 +77,8 @@ fn execute(launch: &Launch, settings: &Settings) -> LaunchError {
         return at(Step::Chdir)(error);
     }
     let mut argv = launch.argv.iter().map(|argument| OsStr::from_bytes(argument));
-    let (name, image_path) = (argv.next().unwrap_or_default(), env::var_os("PATH").unwrap_or_default());
+    let name = argv.next().unwrap_or_default();
+    let image_path = env::var_os("PATH").unwrap_or_default();
     let exec = |program: &OsStr| {
         let variables = settings.env.iter().chain(&launch.env).map(|(name, value)| (name, value));
         Command::new(program).arg0(name).args(argv.clone()).envs(variables).exec()

@@ -33,7 +33,8 @@ impl Masker {
     }
 
     fn release(&mut self, more_may_come: bool) -> Vec<u8> {
-        let (mut masked, mut rest) = (Vec::with_capacity(self.held.len()), &self.held[..]);
+        let mut masked = Vec::with_capacity(self.held.len());
+        let mut rest = &self.held[..];
         while let Some(first) = rest.first() {
             let could_be = |secret: &&Vec<u8>| {
                 secret[0] == *first

@@ -50,13 +50,15 @@ impl Ring {
     /// Between one and `most` bytes of one stream. `offset` must be in the ring.
     pub fn read(&self, offset: u64, most: usize) -> (Stream, &[u8]) {
         let (run_end, stream) = self.runs[self.runs.partition_point(|(end, _)| *end <= offset)];
-        let ((front, back), index) = (self.bytes.as_slices(), self.index(offset));
+        let (front, back) = self.bytes.as_slices();
+        let index = self.index(offset);
         let rest = if index < front.len() { &front[index..] } else { &back[index - front.len()..] };
         (stream, &rest[..rest.len().min(most).min(self.index(run_end) - index)])
     }
 
     pub fn runs(&self) -> Vec<(Stream, ByteBuf)> {
-        let (mut runs, mut offset) = (Vec::new(), self.start);
+        let mut runs = Vec::new();
+        let mut offset = self.start;
         while offset < self.end() {
             let (stream, bytes) = self.read(offset, usize::MAX);
             runs.push((stream, ByteBuf::from(bytes)));
@@ -81,7 +83,8 @@ mod tests {
 
         #[test]
         fn holds_the_tail_of_all_that_was_written(writes in vec((any::<bool>(), 0..200_000usize), 1..16)) {
-            let (mut ring, mut written) = (Ring::default(), Vec::new());
+            let mut ring = Ring::default();
+            let mut written = Vec::new();
             for (fill, (is_error, length)) in (0u8..).zip(writes) {
                 let stream = if is_error { Stream::Stderr } else { Stream::Stdout };
                 ring.push(stream, &vec![fill; length], None);

@@ -44,7 +44,8 @@ impl Stdio {
             (Some(master.try_clone()?), [Some(master), None], [slave.try_clone()?, slave.try_clone()?, slave])
         } else {
             let pipe = || pipe_with(PipeFlags::CLOEXEC);
-            let ((stdout, to_stdout), (stderr, to_stderr)) = (pipe()?, pipe()?);
+            let (stdout, to_stdout) = pipe()?;
+            let (stderr, to_stderr) = pipe()?;
             let (stdin, to_stdin) = match launch.stdin {
                 true => pipe().map(|(read, write)| (read, Some(write)))?,
                 false => (File::open("/dev/null")?.into(), None),
