@@ -1,4 +1,5 @@
-//! Tells the controller's build script where these sources are, so that it can embed a static build.
+//! Tells the controller's build script where these sources are, so that it can embed a static
+//! build.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

@@ -1,4 +1,5 @@
-//! How much memory a server's requests may hold. Each takes its share before it reads, and waits while there is none.
+//! How much memory a server's requests may hold. Each takes its share before it reads, and waits
+//! while there is none.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -33,7 +34,8 @@ impl Budget {
     pub fn divide(keys: usize) -> impl Iterator<Item = Self> {
         const POOL: Size = Size::mib(320);
         const ALL_OWN: Size = Size::mib(48);
-        let own = (ALL_OWN.as_usize() / keys.max(1)).clamp(Size::mib(1).as_usize(), Size::mib(16).as_usize());
+        let own = (ALL_OWN.as_usize() / keys.max(1))
+            .clamp(Size::mib(1).as_usize(), Size::mib(16).as_usize());
         let pool = Arc::new(Semaphore::new(POOL.as_usize()));
         std::iter::repeat_with(move || Self {
             own: Arc::new(Semaphore::new(own)),
@@ -43,7 +45,10 @@ impl Budget {
     }
 
     pub fn open_account(&self) -> Account {
-        Account(Some(Arc::new(Ledger { budget: self.clone(), charges: Mutex::default() })))
+        Account(Some(Arc::new(Ledger {
+            budget: self.clone(),
+            charges: Mutex::default(),
+        })))
     }
 }
 
@@ -66,8 +71,13 @@ impl Ledger {
 impl Account {
     /// Waits until `bytes` more may be held.
     pub async fn charge(&self, bytes: usize) -> Result<()> {
-        let Some(ledger) = self.0.as_ref().filter(|_| bytes > UNCOUNTED) else { return Ok(()) };
-        let Some(count) = u32::try_from(bytes).ok().filter(|_| bytes <= SHARE.as_usize()) else {
+        let Some(ledger) = self.0.as_ref().filter(|_| bytes > UNCOUNTED) else {
+            return Ok(());
+        };
+        let Some(count) = u32::try_from(bytes)
+            .ok()
+            .filter(|_| bytes <= SHARE.as_usize())
+        else {
             let message = format!("this would take over {SHARE} of the server's memory");
             return Err(Error::new(ErrorKind::TooLarge, message).fix("ask for it in parts"));
         };
@@ -107,7 +117,9 @@ impl Account {
         let of_charge = |permits: &Vec<OwnedSemaphorePermit>| {
             permits.first().map_or(0, OwnedSemaphorePermit::num_permits)
         };
-        self.0.as_ref().map_or(0, |ledger| ledger.charges().iter().map(of_charge).sum())
+        self.0
+            .as_ref()
+            .map_or(0, |ledger| ledger.charges().iter().map(of_charge).sum())
     }
 
     /// Gives back all but `bytes`, the latest charges first.
@@ -115,8 +127,12 @@ impl Account {
         let mut excess = self.held().saturating_sub(bytes);
         let Some(ledger) = &self.0 else { return };
         for permits in ledger.charges().iter_mut().rev() {
-            let returned = permits.first().map_or(0, |permit| permit.num_permits().min(excess));
-            permits.iter_mut().for_each(|permit| drop(permit.split(returned)));
+            let returned = permits
+                .first()
+                .map_or(0, |permit| permit.num_permits().min(excess));
+            permits
+                .iter_mut()
+                .for_each(|permit| drop(permit.split(returned)));
             excess -= returned;
         }
     }

@@ -1,4 +1,5 @@
-//! The one error type: a kind for programs, a message for people, and the way out where one is known.
+//! The one error type: a kind for programs, a message for people, and the way out where one is
+//! known.
 
 use std::{fmt::Display, io, sync::Arc};
 
@@ -110,7 +111,12 @@ pub enum ErrorKind {
 impl Error {
     /// An error with no known way out.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None, source: None }
+        Self {
+            kind,
+            message: message.into(),
+            fix: None,
+            source: None,
+        }
     }
 
     /// An error of the kind [`ErrorKind::InvalidInput`].
@@ -139,7 +145,10 @@ impl Error {
     }
 
     pub(crate) fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
-        Self { source: Some(Cause(Arc::new(source))), ..self }
+        Self {
+            source: Some(Cause(Arc::new(source))),
+            ..self
+        }
     }
 
     /// The kind of the I/O error that it comes from.
@@ -153,7 +162,10 @@ impl Error {
 
     /// Adds the way out.
     pub fn fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 }
 

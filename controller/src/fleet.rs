@@ -30,7 +30,8 @@ use crate::{
     sweep::{Sweep, SweepLog, Swept},
 };
 
-/// The controller: all the sandboxes of one state folder. Clones are cheap and share their connections.
+/// The controller: all the sandboxes of one state folder. Clones are cheap and share their
+/// connections.
 #[derive(Clone)]
 pub struct Fleet {
     pub(crate) backend: EngineBackend,
@@ -39,7 +40,9 @@ pub struct Fleet {
 
 impl fmt::Debug for Fleet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fleet").field("home", &self.backend.state.root()).finish_non_exhaustive()
+        f.debug_struct("Fleet")
+            .field("home", &self.backend.state.root())
+            .finish_non_exhaustive()
     }
 }
 
@@ -50,37 +53,52 @@ impl Fleet {
         Self::open(Settings::load()?)
     }
 
-    /// Opens a fleet, making its state folder if need be. The engine is not contacted until it is needed.
+    /// Opens a fleet, making its state folder if need be. The engine is not contacted until it is
+    /// needed.
     ///
-    /// Inside a Tokio runtime it sweeps on a timer for as long as it lives, unless `housekeeping` is off.
+    /// Inside a Tokio runtime it sweeps on a timer for as long as it lives, unless `housekeeping`
+    /// is off.
     pub fn open(settings: Settings) -> Result<Self> {
-        let mut fleet = Self { backend: EngineBackend::open(settings)?, _housekeeper: None };
+        let mut fleet = Self {
+            backend: EngineBackend::open(settings)?,
+            _housekeeper: None,
+        };
         fleet._housekeeper = fleet.clone().keep_house().map(Arc::new);
         Ok(fleet)
     }
 
     fn keep_house(self) -> Option<AbortOnDropHandle<()>> {
         let interval = self.settings().housekeeping.duration()?;
-        let task = tokio::runtime::Handle::try_current().ok()?.spawn(async move {
-            loop {
-                tokio::time::sleep(interval).await;
-                match self.sweep(&Sweep::default()).await {
-                    Ok(done) => {
-                        for Swept { action, name, reason } in done {
-                            tracing::info!("{action} {name}: {reason}");
+        let task = tokio::runtime::Handle::try_current()
+            .ok()?
+            .spawn(async move {
+                loop {
+                    tokio::time::sleep(interval).await;
+                    match self.sweep(&Sweep::default()).await {
+                        Ok(done) => {
+                            for Swept {
+                                action,
+                                name,
+                                reason,
+                            } in done
+                            {
+                                tracing::info!("{action} {name}: {reason}");
+                            }
                         }
+                        // An engine that is down now may be back at the next round.
+                        Err(error) => tracing::warn!("housekeeping: {error}"),
                     }
-                    // An engine that is down now may be back at the next round.
-                    Err(error) => tracing::warn!("housekeeping: {error}"),
                 }
-            }
-        });
+            });
         Some(AbortOnDropHandle::new(task))
     }
 
     /// Sends warnings and progress to `listener`. Without one they go to `tracing`.
     pub fn with_notices(self, listener: impl Fn(Notice<'_>) + Send + Sync + 'static) -> Self {
-        Self { backend: self.backend.with_notices(Notices::new(listener)), ..self }
+        Self {
+            backend: self.backend.with_notices(Notices::new(listener)),
+            ..self
+        }
     }
 
     /// The settings that it was opened with.
@@ -88,8 +106,8 @@ impl Fleet {
         &self.backend.settings
     }
 
-    /// A fleet with these settings and a state folder of its own below this one's, for someone less trusted.
-    /// It starts with the packages that are baked into the runtimes here.
+    /// A fleet with these settings and a state folder of its own below this one's, for someone less
+    /// trusted. It starts with the packages that are baked into the runtimes here.
     pub fn tenant(&self, name: &str) -> Result<Self> {
         let mut settings = self.settings().clone();
         settings.home = self.backend.state.named(TENANTS, name)?;
@@ -121,7 +139,9 @@ impl Fleet {
 /// The parts. Each is handed what it needs, with this fleet's listener and account.
 impl Fleet {
     pub(crate) fn images(&self) -> EngineImages {
-        EngineImages { backend: self.backend.clone() }
+        EngineImages {
+            backend: self.backend.clone(),
+        }
     }
 
     pub(crate) fn sandboxes(&self) -> Sandboxes {
@@ -136,33 +156,47 @@ impl Fleet {
     }
 
     fn pool(&self) -> Pool {
-        Pool { backend: self.backend.clone(), images: self.images() }
+        Pool {
+            backend: self.backend.clone(),
+            images: self.images(),
+        }
     }
 
     pub(crate) fn saved(&self) -> Checkpoints {
-        Checkpoints { backend: self.backend.clone(), sandboxes: self.sandboxes() }
+        Checkpoints {
+            backend: self.backend.clone(),
+            sandboxes: self.sandboxes(),
+        }
     }
 }
 
 /// Named sandboxes.
 impl Fleet {
-    /// Returns a running sandbox that meets or exceeds `options`, reusing the one of that name if it can.
-    /// An option that is left out means its default, but deadlines, variables and labels stay as they are.
+    /// Returns a running sandbox that meets or exceeds `options`, reusing the one of that name if
+    /// it can. An option that is left out means its default, but deadlines, variables and labels
+    /// stay as they are.
     ///
-    /// Fails with [`crate::ErrorKind::Busy`] if that takes a rebuild while something runs; [`Sandbox::stop`]
-    /// it first or use [`Self::create_forcibly`].
+    /// Fails with [`crate::ErrorKind::Busy`] if that takes a rebuild while something runs;
+    /// [`Sandbox::stop`] it first or use [`Self::create_forcibly`].
     pub async fn create(&self, name: &str, options: &Options) -> Result<Created> {
-        self.sandboxes().converge(name, options, Mode::Declare, Force::No).await
+        self.sandboxes()
+            .converge(name, options, Mode::Declare, Force::No)
+            .await
     }
 
     /// As [`Self::create`], but a rebuild stops whatever runs.
     pub async fn create_forcibly(&self, name: &str, options: &Options) -> Result<Created> {
-        self.sandboxes().converge(name, options, Mode::Declare, Force::Yes).await
+        self.sandboxes()
+            .converge(name, options, Mode::Declare, Force::Yes)
+            .await
     }
 
-    /// Sets exactly the options that are given, and leaves the rest. With `force`, a rebuild stops whatever runs.
+    /// Sets exactly the options that are given, and leaves the rest. With `force`, a rebuild stops
+    /// whatever runs.
     pub async fn update(&self, name: &str, options: &Options, force: bool) -> Result<Created> {
-        self.sandboxes().converge(name, options, Mode::Update, force.into()).await
+        self.sandboxes()
+            .converge(name, options, Mode::Update, force.into())
+            .await
     }
 
     /// Deletes any sandbox of that name, workspace and all, and creates it afresh.
@@ -191,12 +225,14 @@ impl Fleet {
         self.sandboxes().inspect(name).await
     }
 
-    /// Stops a sandbox: TERM to every process, and KILL after the grace. One that is not running is left as it is.
+    /// Stops a sandbox: TERM to every process, and KILL after the grace. One that is not running is
+    /// left as it is.
     pub async fn stop(&self, name: &str) -> Result<()> {
         self.sandboxes().stop(name).await
     }
 
-    /// Stops a sandbox, and deletes it with its workspace. A folder given as `workspace` is never deleted.
+    /// Stops a sandbox, and deletes it with its workspace. A folder given as `workspace` is never
+    /// deleted.
     pub async fn remove(&self, name: &str) -> Result<()> {
         self.sandboxes().remove(name).await
     }
@@ -218,25 +254,36 @@ impl Fleet {
     pub async fn run(&self, run: Run) -> Result<Ran> {
         let mut running = self.start(run).await?;
         let output = running.collect().await?;
-        Ok(Ran { output, fetched: running.finish().await? })
+        Ok(Ran {
+            output,
+            fetched: running.finish().await?,
+        })
     }
 
-    /// Starts a run, to stream its output. Getting images and packages does not count against its timeout.
+    /// Starts a run, to stream its output. Getting images and packages does not count against its
+    /// timeout.
     pub async fn start(&self, run: Run) -> Result<Running> {
         self.stage(run).await?.start().await
     }
 
     /// Readies a run's sandbox and input files, and does not start it yet.
     pub async fn stage(&self, run: Run) -> Result<Stage> {
-        Runner { sandboxes: self.sandboxes(), pool: self.pool() }.stage(run).await
+        Runner {
+            sandboxes: self.sandboxes(),
+            pool: self.pool(),
+        }
+        .stage(run)
+        .await
     }
 
-    /// Removes the warm sandboxes that no run is using, and what killed runs have left. Returns how many there were.
+    /// Removes the warm sandboxes that no run is using, and what killed runs have left. Returns how
+    /// many there were.
     pub async fn remove_spares(&self) -> Result<usize> {
         self.pool().drain().await
     }
 
-    /// Gets a runtime's image ahead of its first use, with the latest updates. Returns whether it has changed.
+    /// Gets a runtime's image ahead of its first use, with the latest updates. Returns whether it
+    /// has changed.
     pub async fn pull(&self, runtime: Runtime) -> Result<bool> {
         let has_changed = self.images().update(runtime).await?;
         if has_changed {
@@ -245,8 +292,8 @@ impl Fleet {
         Ok(has_changed)
     }
 
-    /// Has all later sandboxes of `runtime` start with these packages installed, besides those baked in
-    /// before. Returns whether that took any work.
+    /// Has all later sandboxes of `runtime` start with these packages installed, besides those
+    /// baked in before. Returns whether that took any work.
     pub async fn bake(&self, runtime: Runtime, packages: &[Package]) -> Result<bool> {
         self.images().bake(runtime, packages).await
     }
@@ -254,8 +301,8 @@ impl Fleet {
 
 /// Checkpoints.
 impl Fleet {
-    /// Saves a sandbox under `tag`. Its processes are held still meanwhile, and then carry on. An older
-    /// checkpoint of that tag stays until the new one is whole.
+    /// Saves a sandbox under `tag`. Its processes are held still meanwhile, and then carry on. An
+    /// older checkpoint of that tag stays until the new one is whole.
     pub async fn checkpoint(&self, name: &str, tag: &str) -> Result<Checkpoint> {
         self.saved().take(name, tag).await
     }
@@ -275,41 +322,88 @@ impl Fleet {
         self.saved().remove(tag).await
     }
 
-    /// Makes the sandbox `name` from a checkpoint, with `options` laid over its spec. If that sandbox exists
-    /// and came from this checkpoint, it is reused as it is now; any other is an error, unless `replace`.
-    pub async fn restore(&self, name: &str, tag: &str, options: &Options, replace: bool) -> Result<Created> {
-        self.saved().restore(name, tag, options, Overwrite { replace, force: false }).await
+    /// Makes the sandbox `name` from a checkpoint, with `options` laid over its spec. If that
+    /// sandbox exists and came from this checkpoint, it is reused as it is now; any other is an
+    /// error, unless `replace`.
+    pub async fn restore(
+        &self,
+        name: &str,
+        tag: &str,
+        options: &Options,
+        replace: bool,
+    ) -> Result<Created> {
+        self.saved()
+            .restore(
+                name,
+                tag,
+                options,
+                Overwrite {
+                    replace,
+                    force: false,
+                },
+            )
+            .await
     }
 
-    /// As [`Self::restore`] with `replace`, and stops whatever runs in the sandbox that it replaces.
-    pub async fn restore_forcibly(&self, name: &str, tag: &str, options: &Options) -> Result<Created> {
-        self.saved().restore(name, tag, options, Overwrite { replace: true, force: true }).await
+    /// As [`Self::restore`] with `replace`, and stops whatever runs in the sandbox that it
+    /// replaces.
+    pub async fn restore_forcibly(
+        &self,
+        name: &str,
+        tag: &str,
+        options: &Options,
+    ) -> Result<Created> {
+        self.saved()
+            .restore(
+                name,
+                tag,
+                options,
+                Overwrite {
+                    replace: true,
+                    force: true,
+                },
+            )
+            .await
     }
 
-    /// Makes `new` an independent copy of a sandbox's files and spec. The original's processes carry on.
+    /// Makes `new` an independent copy of a sandbox's files and spec. The original's processes
+    /// carry on.
     pub async fn fork(&self, name: &str, new: &str) -> Result<Created> {
         self.saved().fork(name, new).await
     }
 
     /// Writes a checkpoint as one archive, which another host can import without having its image.
-    pub async fn export_checkpoint(&self, tag: &str, sink: impl Write + Send + 'static) -> Result<()> {
-        streams::into_writer(self.saved().export(tag).await?, sink, "write the archive".into()).await
+    pub async fn export_checkpoint(
+        &self,
+        tag: &str,
+        sink: impl Write + Send + 'static,
+    ) -> Result<()> {
+        streams::into_writer(
+            self.saved().export(tag).await?,
+            sink,
+            "write the archive".into(),
+        )
+        .await
     }
 
-    /// Reads an archive in as a checkpoint, under `tag` or else the tag that it was exported with. It comes
-    /// with no mounts, no network, this host's deadlines and at least this host's usual isolation.
+    /// Reads an archive in as a checkpoint, under `tag` or else the tag that it was exported with.
+    /// It comes with no mounts, no network, this host's deadlines and at least this host's usual
+    /// isolation.
     pub async fn import_checkpoint(
         &self,
         source: impl Read + Send + 'static,
         tag: Option<&str>,
     ) -> Result<Checkpoint> {
-        self.saved().import(streams::from_reader(source, "read the archive".into()), tag).await
+        self.saved()
+            .import(streams::from_reader(source, "read the archive".into()), tag)
+            .await
     }
 }
 
 /// Reclaiming.
 impl Fleet {
-    /// Retires what is past its lifetime, stops idle sandboxes that have self-stop off, and clears debris.
+    /// Retires what is past its lifetime, stops idle sandboxes that have self-stop off, and clears
+    /// debris.
     pub async fn sweep(&self, options: &Sweep) -> Result<Vec<Swept>> {
         let mut log = SweepLog::new(options.clone());
         self.sandboxes().sweep(&mut log).await?;
@@ -326,8 +420,8 @@ impl Fleet {
         self.backend.state.sweep(log).await
     }
 
-    /// Retires up to `most` stopped sandboxes that are past their lifetime. Called by short-lived controllers
-    /// after they add a container, it keeps stopped ones from piling up with no sweep.
+    /// Retires up to `most` stopped sandboxes that are past their lifetime. Called by short-lived
+    /// controllers after they add a container, it keeps stopped ones from piling up with no sweep.
     pub async fn retire_expired(&self, most: usize) {
         self.sandboxes().retire_expired(most).await;
     }

@@ -8,14 +8,19 @@ const ORDER: &str = "error ids notice streams spec budget settings sweep link fi
 
 fn source_of(path: &Path) -> String {
     match fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| source_of(&entry.unwrap().path())).collect(),
+        Ok(entries) => entries
+            .map(|entry| source_of(&entry.unwrap().path()))
+            .collect(),
         Err(_) => fs::read_to_string(path).unwrap_or_default(),
     }
 }
 
 /// The first word of each path that starts at the crate's root, also in `crate::{a::b, c}`.
 fn used_by(source: &str) -> Vec<String> {
-    let code: Vec<&str> = source.lines().filter(|line| !line.trim().starts_with("//")).collect();
+    let code: Vec<&str> = source
+        .lines()
+        .filter(|line| !line.trim().starts_with("//"))
+        .collect();
     let mut used = Vec::new();
     for after in code.concat().split("crate::").skip(1) {
         let mut depth = 0;
@@ -30,14 +35,22 @@ fn used_by(source: &str) -> Vec<String> {
                 _ => {}
             }
         }
-        used.extend(outermost.split(',').filter_map(|path| path.trim().split("::").next()).map(String::from));
+        used.extend(
+            outermost
+                .split(',')
+                .filter_map(|path| path.trim().split("::").next())
+                .map(String::from),
+        );
     }
     used
 }
 
 #[test]
 fn no_module_uses_a_later_one() {
-    assert_eq!(used_by("use crate::{a::{b, c}, d};\n// crate::e\ncrate::f::g()"), ["a", "d", "f"]);
+    assert_eq!(
+        used_by("use crate::{a::{b, c}, d};\n// crate::e\ncrate::f::g()"),
+        ["a", "d", "f"]
+    );
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let order: Vec<&str> = ORDER.split_whitespace().collect();
     for entry in fs::read_dir(root).unwrap() {
@@ -48,7 +61,10 @@ fn no_module_uses_a_later_one() {
         }
         let place = order.iter().position(|name| *name == module).expect(module);
         for used in used_by(&source_of(&path)) {
-            assert!(!order[place + 1..].contains(&used.as_str()), "{module} uses {used}");
+            assert!(
+                !order[place + 1..].contains(&used.as_str()),
+                "{module} uses {used}"
+            );
         }
     }
 }

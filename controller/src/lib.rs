@@ -1,7 +1,7 @@
 //! Sandboxes that stop themselves, on Docker or Podman.
 //!
-//! A [`Fleet`] is all the sandboxes of one state folder. Any number of processes may share it, and any of
-//! them may exit at any moment: the deadlines are held by a watchdog inside each sandbox.
+//! A [`Fleet`] is all the sandboxes of one state folder. Any number of processes may share it, and
+//! any of them may exit at any moment: the deadlines are held by a watchdog inside each sandbox.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -72,8 +72,8 @@ pub use crate::{
     sandboxes::{CommandState, CommandSummary, Created, Info, Outcome, Sandbox, State},
     settings::{Setting, Settings, Transport},
     spec::{
-        Cpus, Isolation, Language, List, Manager, Mount, Network, Options, Package, Pair, Runtime, Size,
-        Source, Span, Spec, Timeout, User,
+        Cpus, Isolation, Language, List, Manager, Mount, Network, Options, Package, Pair, Runtime,
+        Size, Source, Span, Spec, Timeout, User,
     },
     sweep::{Action, Sweep, Swept},
 };
@@ -81,5 +81,9 @@ pub use crate::{
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

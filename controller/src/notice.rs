@@ -55,7 +55,10 @@ impl Notices {
 
     pub fn begin(&self, title: String) -> Task {
         self.0(Notice::Began(&title));
-        Task { notices: self.clone(), title }
+        Task {
+            notices: self.clone(),
+            title,
+        }
     }
 }
 
@@ -71,7 +74,11 @@ impl Task {
     }
 
     pub fn progress(&self, line: &str, bytes: Option<(u64, u64)>) {
-        self.notices.0(Notice::Progress { task: &self.title, line, bytes });
+        self.notices.0(Notice::Progress {
+            task: &self.title,
+            line,
+            bytes,
+        });
     }
 }
 

@@ -50,12 +50,14 @@ impl Pool {
     }
 
     async fn spec_of(&self, options: &Options) -> Result<Spec> {
-        let base = Spec { read_only: true, ..self.backend.settings.default_spec() };
+        let base = Spec {
+            read_only: true,
+            ..self.backend.settings.default_spec()
+        };
         let mut spec = Backend::resolve(&self.backend, options, base).await?;
         if !spec.self_stop {
-            return Err(
-                Error::invalid("a one-off run always stops itself").fix("use --no-self-stop with --name")
-            );
+            return Err(Error::invalid("a one-off run always stops itself")
+                .fix("use --no-self-stop with --name"));
         }
         // Variables go with each command, so that runs which differ only in them share spares.
         spec.env.clear();
@@ -74,22 +76,37 @@ impl Pool {
         let image = match spec.source {
             // A runtime's tag names its contents, so the warm path needs no engine call.
             Source::Runtime(runtime) => {
-                format!("{} {:?}", runtime.reference(), self.images.baked()?.get(&runtime))
+                format!(
+                    "{} {:?}",
+                    runtime.reference(),
+                    self.images.baked()?.get(&runtime)
+                )
             }
             Source::Image(_) => self.images.resolve(&spec.source).await?.id,
         };
-        let surroundings =
-            format!("{:?} {:?}", self.backend.engine.configured_address(), self.backend.settings.dns);
+        let surroundings = format!(
+            "{:?} {:?}",
+            self.backend.engine.configured_address(),
+            self.backend.settings.dns
+        );
         let managers: BTreeSet<_> = spec.packages.iter().filter_map(Package::manager).collect();
         let indexes: String = managers.into_iter().map(indexes::fingerprint).collect();
         let spec = serde_json::json!(spec).to_string();
-        Ok(digest([&*spec, &image, &surroundings, &indexes, WATCHDOG_HASH]))
+        Ok(digest([
+            &*spec,
+            &image,
+            &surroundings,
+            &indexes,
+            WATCHDOG_HASH,
+        ]))
     }
 
     async fn lease_spare(&self, spec: &Spec, key: &str) -> Result<Option<Lease>> {
         let family = Role::Spare.family(key);
         for name in self.names().iter().filter(|name| name.starts_with(&family)) {
-            let Ok(Some(lease)) = self.backend.lease_spare(name).await else { continue };
+            let Ok(Some(lease)) = self.backend.lease_spare(name).await else {
+                continue;
+            };
             if spec.network == Network::Filtered && lease.has_lost_proxy().await? {
                 self.backend.notices.note_leftover(lease.kill().await);
                 continue;
@@ -116,11 +133,26 @@ impl Pool {
         let pool_lock = self.backend.state.lock("quota", SPARES).await?;
         let spares = self.live_spares().await?;
         let may_stay = is_wipeable && warmth == Warmth::Warm && self.make_room(spares, key).await?;
-        let reservation = self.backend.reserve(if may_stay { Role::Spare } else { Role::SingleUse }, key)?;
+        let reservation = self.backend.reserve(
+            if may_stay {
+                Role::Spare
+            } else {
+                Role::SingleUse
+            },
+            key,
+        )?;
         drop(pool_lock);
 
-        let launched =
-            self.backend.launch(Launch { reservation, spec, owner, provisions, indexes: None }).await?;
+        let launched = self
+            .backend
+            .launch(Launch {
+                reservation,
+                spec,
+                owner,
+                provisions,
+                indexes: None,
+            })
+            .await?;
         Ok(launched.lease)
     }
 
@@ -160,8 +192,14 @@ impl Pool {
 
     /// Removes a spare unless it is in use. Returns whether it is gone.
     async fn evict(&self, name: &str) -> Result<bool> {
-        let Some(_lock) = self.backend.state.try_lock(SPARES, name)? else { return Ok(false) };
-        let refusal = self.backend.spare_link(name).status_after(&Request::Stop(When::NotBusy)).await?;
+        let Some(_lock) = self.backend.state.try_lock(SPARES, name)? else {
+            return Ok(false);
+        };
+        let refusal = self
+            .backend
+            .spare_link(name)
+            .status_after(&Request::Stop(When::NotBusy))
+            .await?;
         if refusal.is_some() {
             return Ok(false);
         }
@@ -169,7 +207,8 @@ impl Pool {
         Ok(true)
     }
 
-    /// Removes the spares that no run is using, and what killed runs have left. Returns how many there were.
+    /// Removes the spares that no run is using, and what killed runs have left. Returns how many
+    /// there were.
     pub async fn drain(&self) -> Result<usize> {
         let mut removed = 0;
         for name in self.names() {
@@ -201,8 +240,12 @@ impl Pool {
 
     async fn sweep_one(&self, name: &str, containers: &[Listed], log: &mut SweepLog) -> Result<()> {
         let state = &self.backend.state;
-        let Some(_lock) = state.try_lock(SPARES, name)? else { return Ok(()) };
-        let is_listed_running = containers.iter().any(|listed| listed.is_running && !listed.is_proxy);
+        let Some(_lock) = state.try_lock(SPARES, name)? else {
+            return Ok(());
+        };
+        let is_listed_running = containers
+            .iter()
+            .any(|listed| listed.is_running && !listed.is_proxy);
         if is_listed_running || self.backend.spare_link(name).answers().await {
             return Ok(());
         }
@@ -212,6 +255,7 @@ impl Pool {
             }
             state.discard(&state.path(SPARES, name)).await
         };
-        log.act(Action::Cleared, name, "a spare that has stopped", clear).await
+        log.act(Action::Cleared, name, "a spare that has stopped", clear)
+            .await
     }
 }

@@ -103,7 +103,8 @@ settings! {
     isolation: Isolation = Isolation::Container,
     /// Whether every sandbox must have hardware isolation.
     require_isolation: bool = false,
-    /// Whether microVMs run under software emulation. This is for tests, and is no hardware isolation.
+    /// Whether microVMs run under software emulation. This is for tests, and is no hardware
+    /// isolation.
     emulate_microvm: bool = false,
     /// The most that an imported checkpoint may unpack to.
     max_import: Size = Size::gib(20),
@@ -147,7 +148,9 @@ impl Settings {
         let mut settings = Self::default();
         let file = Self::file();
         match fs::read_to_string(&file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && variable("NAPBOX_CONFIG").is_none() => {}
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && variable("NAPBOX_CONFIG").is_none() => {}
             text => settings.read_file(&text.doing("read", &file)?, &file.display().to_string())?,
         }
         for key in KEYS {
@@ -170,10 +173,13 @@ impl Settings {
 
     /// Whether a path that is free of symlinks is one that a server's client may have mounted.
     pub(crate) fn policy_allows(&self, real: &Path) -> bool {
-        self.policy_paths.iter().any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root)))
+        self.policy_paths
+            .iter()
+            .any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root)))
     }
 
-    /// The settings file: `NAPBOX_CONFIG`, or `napbox/config.toml` in the user's configuration folder.
+    /// The settings file: `NAPBOX_CONFIG`, or `napbox/config.toml` in the user's configuration
+    /// folder.
     pub fn file() -> PathBuf {
         let usual = || user_folder("XDG_CONFIG_HOME", ".config").join("config.toml");
         variable("NAPBOX_CONFIG").map_or_else(usual, PathBuf::from)
@@ -182,17 +188,19 @@ impl Settings {
     /// Sets one setting from text. `source` is what errors and [`Self::describe`] call its origin.
     pub fn set(&mut self, key: &str, text: &str, source: &str) -> Result<()> {
         let wanted = key.to_ascii_lowercase().replace('-', "_");
-        let nearest = KEYS
-            .iter()
-            .max_by(|a, b| strsim::jaro_winkler(a, &wanted).total_cmp(&strsim::jaro_winkler(b, &wanted)));
+        let nearest = KEYS.iter().max_by(|a, b| {
+            strsim::jaro_winkler(a, &wanted).total_cmp(&strsim::jaro_winkler(b, &wanted))
+        });
         let nearest = nearest.copied().unwrap_or_default();
         if nearest != wanted {
-            return Err(Error::invalid(format!("{source}: unknown setting {key:?}")).fix(
-                match strsim::jaro_winkler(nearest, &wanted) > 0.8 {
-                    true => format!("did you mean {nearest}? `napbox config` lists them all"),
-                    false => format!("the settings are {}", KEYS.join(", ")),
-                },
-            ));
+            return Err(
+                Error::invalid(format!("{source}: unknown setting {key:?}")).fix(
+                    match strsim::jaro_winkler(nearest, &wanted) > 0.8 {
+                        true => format!("did you mean {nearest}? `napbox config` lists them all"),
+                        false => format!("the settings are {}", KEYS.join(", ")),
+                    },
+                ),
+            );
         }
         self.assign(nearest, text.trim())
             .map_err(|problem| Error::invalid(format!("{source}: {nearest}: {problem}")))?;
@@ -202,7 +210,10 @@ impl Settings {
 
     fn read_file(&mut self, text: &str, source: &str) -> Result<()> {
         let table: toml::Table = toml::from_str(text).map_err(|error| {
-            let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
+            let line = text[..error.span().map_or(0, |span| span.start)]
+                .matches('\n')
+                .count()
+                + 1;
             Error::invalid(format!("{source}, line {line}: {}", error.message()))
                 .fix("write lines like idle = \"5m\"")
         })?;
@@ -213,19 +224,23 @@ impl Settings {
                 toml::Value::Integer(number) => number.to_string(),
                 toml::Value::Boolean(flag) => flag.to_string(),
                 toml::Value::Float(number) => number.to_string(),
-                toml::Value::Array(items) if items.iter().all(toml::Value::is_str) => {
-                    items.iter().filter_map(toml::Value::as_str).collect::<Vec<_>>().join(",")
-                }
+                toml::Value::Array(items) if items.iter().all(toml::Value::is_str) => items
+                    .iter()
+                    .filter_map(toml::Value::as_str)
+                    .collect::<Vec<_>>()
+                    .join(","),
                 other => {
-                    return Err(Error::invalid(format!("{source}: {key} is a TOML {}", other.type_str()))
-                        .fix("write each setting at the top level, like idle = \"5m\""));
+                    return Err(Error::invalid(format!(
+                        "{source}: {key} is a TOML {}",
+                        other.type_str()
+                    ))
+                    .fix("write each setting at the top level, like idle = \"5m\""));
                 }
             };
             self.set(&key, &text, source)?;
             if self.sources.len() == known {
-                return Err(
-                    Error::invalid(format!("{source}: {key} is set twice")).fix("keep one of the lines")
-                );
+                return Err(Error::invalid(format!("{source}: {key} is set twice"))
+                    .fix("keep one of the lines"));
             }
         }
         Ok(())
@@ -239,7 +254,10 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 
 fn user_folder(xdg: &str, usual: &str) -> PathBuf {
     variable(xdg)
-        .map_or_else(|| env::home_dir().unwrap_or_default().join(usual), PathBuf::from)
+        .map_or_else(
+            || env::home_dir().unwrap_or_default().join(usual),
+            PathBuf::from,
+        )
         .join("napbox")
 }
 
@@ -260,7 +278,9 @@ macro_rules! plain_values {
         }
     )*};
 }
-plain_values!(String, usize, u32, Cpus, Isolation, Network, IpAddr, Size, Timeout, Transport);
+plain_values!(
+    String, usize, u32, Cpus, Isolation, Network, IpAddr, Size, Timeout, Transport
+);
 
 impl Value for bool {
     fn read(text: &str) -> Result<Self, String> {
@@ -277,9 +297,10 @@ impl Value for bool {
 
 impl Value for PathBuf {
     fn read(text: &str) -> Result<Self, String> {
-        Ok(text
-            .strip_prefix("~/")
-            .map_or_else(|| text.into(), |rest| env::home_dir().unwrap_or_default().join(rest)))
+        Ok(text.strip_prefix("~/").map_or_else(
+            || text.into(),
+            |rest| env::home_dir().unwrap_or_default().join(rest),
+        ))
     }
     fn show(&self) -> Option<String> {
         Some(self.display().to_string())
@@ -288,16 +309,26 @@ impl Value for PathBuf {
 
 impl<T: Value> Value for Vec<T> {
     fn read(text: &str) -> Result<Self, String> {
-        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(T::read).collect()
+        text.split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+            .map(T::read)
+            .collect()
     }
     fn show(&self) -> Option<String> {
-        self.iter().filter_map(T::show).reduce(|list, item| format!("{list},{item}"))
+        self.iter()
+            .filter_map(T::show)
+            .reduce(|list, item| format!("{list},{item}"))
     }
 }
 
 impl<T: Value> Value for Option<T> {
     fn read(text: &str) -> Result<Self, String> {
-        if text.eq_ignore_ascii_case("off") { Ok(None) } else { T::read(text).map(Some) }
+        if text.eq_ignore_ascii_case("off") {
+            Ok(None)
+        } else {
+            T::read(text).map(Some)
+        }
     }
     fn show(&self) -> Option<String> {
         self.as_ref().and_then(T::show)

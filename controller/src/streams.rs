@@ -46,12 +46,16 @@ pub(crate) fn on_own_thread<T: Send + 'static>(
     let thread = std::thread::Builder::new().spawn(move || drop(sender.send(work())));
     async move {
         thread.map_err(|error| Error::io("start a thread", &error))?;
-        receiver.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
+        receiver
+            .await
+            .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
     }
 }
 
 /// What `write` writes, on a thread of its own. Dropping the chunks makes its next write fail.
-pub(crate) fn from_writer(write: impl FnOnce(&mut BufWriter<Sink>) -> Result<()> + Send + 'static) -> Chunks {
+pub(crate) fn from_writer(
+    write: impl FnOnce(&mut BufWriter<Sink>) -> Result<()> + Send + 'static,
+) -> Chunks {
     let (sender, mut receiver) = mpsc::channel(IN_FLIGHT);
     Box::pin(try_stream! {
         let written = on_own_thread(move || {
@@ -87,7 +91,9 @@ pub(crate) struct Sink(mpsc::Sender<Bytes>);
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk = &bytes[..bytes.len().min(CHUNK)];
-        self.0.blocking_send(Bytes::copy_from_slice(chunk)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.0
+            .blocking_send(Bytes::copy_from_slice(chunk))
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(chunk.len())
     }
 
@@ -102,7 +108,13 @@ pub(crate) async fn into_reader<T: Send + 'static>(
     read: impl FnOnce(Source) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel(IN_FLIGHT);
-    let result = on_own_thread(move || read(Source { receiver, rest: Bytes::new(), has_ended: false }));
+    let result = on_own_thread(move || {
+        read(Source {
+            receiver,
+            rest: Bytes::new(),
+            has_ended: false,
+        })
+    });
     let feed = async move {
         loop {
             let next = tokio::select! {
@@ -149,7 +161,11 @@ pub(crate) struct Source {
 impl BufRead for Source {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.rest.is_empty() && !self.has_ended {
-            match self.receiver.blocking_recv().ok_or(io::ErrorKind::ConnectionAborted)? {
+            match self
+                .receiver
+                .blocking_recv()
+                .ok_or(io::ErrorKind::ConnectionAborted)?
+            {
                 Some(bytes) => self.rest = bytes,
                 None => self.has_ended = true,
             }

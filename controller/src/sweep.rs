@@ -1,5 +1,5 @@
-//! What a sweep is asked, and what it reports. Each part of the controller sweeps its own things, and
-//! skips whatever another process has locked.
+//! What a sweep is asked, and what it reports. Each part of the controller sweeps its own things,
+//! and skips whatever another process has locked.
 
 use serde::{Deserialize, Serialize};
 
@@ -60,11 +60,18 @@ pub(crate) struct SweepLog {
 
 impl SweepLog {
     pub fn new(options: Sweep) -> Self {
-        Self { options, done: Vec::new() }
+        Self {
+            options,
+            done: Vec::new(),
+        }
     }
 
     pub fn note(&mut self, action: Action, name: &str, reason: &str) {
-        self.done.push(Swept { action, name: name.into(), reason: reason.into() });
+        self.done.push(Swept {
+            action,
+            name: name.into(),
+            reason: reason.into(),
+        });
     }
 
     /// Takes the step unless this is a dry run, and notes it.

@@ -25,17 +25,31 @@ impl View {
     /// Opens a file for reading.
     pub fn open(&self, path: &Path) -> io::Result<(File, FileEntry)> {
         let location = self.locate(path)?;
-        let at = At { folder: location.root, name: &location.path };
+        let at = At {
+            folder: location.root,
+            name: &location.path,
+        };
         let (file, metadata) = open_regular(at, OpenOptions::new().read(true))?;
-        let entry = list::describe(at, &Metadata::from_just_metadata(metadata), paths::name(path));
+        let entry = list::describe(
+            at,
+            &Metadata::from_just_metadata(metadata),
+            paths::name(path),
+        );
         Ok((file, entry))
     }
 
     /// What a path leads to.
     pub fn stat(&self, path: &Path) -> io::Result<FileEntry> {
         let location = self.locate(path)?;
-        let at = At { folder: location.root, name: &location.path };
-        Ok(list::describe(at, &at.folder.metadata(at.name)?, paths::name(path)))
+        let at = At {
+            folder: location.root,
+            name: &location.path,
+        };
+        Ok(list::describe(
+            at,
+            &at.folder.metadata(at.name)?,
+            paths::name(path),
+        ))
     }
 
     /// Passes on the entries of a folder, in no order.
@@ -52,20 +66,33 @@ impl View {
             None => Selection::Children,
         };
         let location = self.locate(path)?;
-        list::walk(&location.root.open_dir(&location.path)?, selection, &mut |at, path| {
-            // It may have gone since the folder was read.
-            let Ok(metadata) = at.folder.symlink_metadata(at.name) else { return Ok(()) };
-            found(list::describe(at, &metadata, path))
-        })
+        list::walk(
+            &location.root.open_dir(&location.path)?,
+            selection,
+            &mut |at, path| {
+                // It may have gone since the folder was read.
+                let Ok(metadata) = at.folder.symlink_metadata(at.name) else {
+                    return Ok(());
+                };
+                found(list::describe(at, &metadata, path))
+            },
+        )
     }
 
     /// Calls `write` with the place of a file, whose folder is made if need be.
-    pub fn with_place<T>(&self, path: &Path, write: impl FnOnce(At<'_>) -> io::Result<T>) -> io::Result<T> {
+    pub fn with_place<T>(
+        &self,
+        path: &Path,
+        write: impl FnOnce(At<'_>) -> io::Result<T>,
+    ) -> io::Result<T> {
         if paths::names_a_folder(path) {
             return Err(io::ErrorKind::IsADirectory.into());
         }
         let location = self.locate(path)?;
-        write(At { folder: &self.make_parent(&location)?, name: location.name() })
+        write(At {
+            folder: &self.make_parent(&location)?,
+            name: location.name(),
+        })
     }
 
     /// Starts a file that replaces any old one, if the old one may be written.
@@ -74,7 +101,13 @@ impl View {
             if at.folder.is_file(at.name) {
                 open_regular(at, OpenOptions::new().write(true))?;
             }
-            self.placer.begin_file(at, Attributes { mode, modified: None })
+            self.placer.begin_file(
+                at,
+                Attributes {
+                    mode,
+                    modified: None,
+                },
+            )
         })
     }
 
@@ -91,14 +124,22 @@ impl View {
     /// Sets the permission bits, without setuid and setgid.
     pub fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
         let location = self.locate(path)?;
-        location.root.set_permissions(&location.path, Permissions::from_mode(mode & 0o777))
+        location
+            .root
+            .set_permissions(&location.path, Permissions::from_mode(mode & 0o777))
     }
 
     /// Makes a symlink, in place of any file or symlink.
     pub fn symlink(&self, path: &Path, target: &Path) -> io::Result<()> {
         let location = self.walk(path, LastName::Itself)?;
         let folder = self.make_parent(&location)?;
-        self.placer.symlink(At { folder: &folder, name: location.name() }, target)
+        self.placer.symlink(
+            At {
+                folder: &folder,
+                name: location.name(),
+            },
+            target,
+        )
     }
 
     /// Removes a file, a symlink or a whole folder.
@@ -119,23 +160,51 @@ impl View {
             renamed => return renamed,
         }
         if target.absolute().starts_with(source.absolute()) {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a folder cannot move into itself"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "a folder cannot move into itself",
+            ));
         }
-        if into.read_dir(target.name()).is_ok_and(|mut entries| entries.next().is_some()) {
+        if into
+            .read_dir(target.name())
+            .is_ok_and(|mut entries| entries.next().is_some())
+        {
             return Err(io::ErrorKind::DirectoryNotEmpty.into());
         }
-        let copier = Copier { placer: self.placer.clone(), shares_files: false };
-        copier.copy(At { folder: &from, name: source.name() }, At { folder: &into, name: target.name() })?;
+        let copier = Copier {
+            placer: self.placer.clone(),
+            shares_files: false,
+        };
+        copier.copy(
+            At {
+                folder: &from,
+                name: source.name(),
+            },
+            At {
+                folder: &into,
+                name: target.name(),
+            },
+        )?;
         remove::remove(&from, source.name())
     }
 
     /// Adds a file or a tree to an archive, under the name that a copy of it would take.
-    pub fn pack(&self, path: &Path, glob: Option<&Glob>, packer: &mut Packer<impl Write>) -> io::Result<()> {
+    pub fn pack(
+        &self,
+        path: &Path,
+        glob: Option<&Glob>,
+        packer: &mut Packer<impl Write>,
+    ) -> io::Result<()> {
         let location = self.locate_source(path)?;
         match glob {
             Some(glob) => packer.add_matches(&location.root.open_dir(&location.path)?, glob),
-            None => packer
-                .add(At { folder: &location.parent()?, name: location.name() }, paths::copied_name(path)),
+            None => packer.add(
+                At {
+                    folder: &location.parent()?,
+                    name: location.name(),
+                },
+                paths::copied_name(path),
+            ),
         }
     }
 
@@ -143,7 +212,11 @@ impl View {
     pub fn locate_source(&self, path: &Path) -> io::Result<Location<'_>> {
         let location = self.locate(path)?;
         let metadata = location.root.metadata(&location.path)?;
-        if metadata.is_file() || metadata.is_dir() { Ok(location) } else { Err(not_regular()) }
+        if metadata.is_file() || metadata.is_dir() {
+            Ok(location)
+        } else {
+            Err(not_regular())
+        }
     }
 
     /// Unpacks an archive into a folder, or with a `top` name as [`Self::with_destination`] says.
@@ -151,16 +224,23 @@ impl View {
         let Some(packed) = top else {
             let location = self.locate(path)?;
             let folder = self.placer.folders(location.root, &location.path)?;
-            return Unpacker::new(&self.placer, &folder, Top::Any).unpack(archive).map(drop);
+            return Unpacker::new(&self.placer, &folder, Top::Any)
+                .unpack(archive)
+                .map(drop);
         };
         self.with_destination(path, packed, |at| {
-            let top = Top::One { packed: packed.into(), placed: at.name.into() };
-            Unpacker::new(&self.placer, at.folder, top).unpack(archive).map(drop)
+            let top = Top::One {
+                packed: packed.into(),
+                placed: at.name.into(),
+            };
+            Unpacker::new(&self.placer, at.folder, top)
+                .unpack(archive)
+                .map(drop)
         })
     }
 
-    /// Calls `place` with where `cp -a` would put a copy of `name`: in `path` if that is a folder or
-    /// ends in a slash, and otherwise at `path`.
+    /// Calls `place` with where `cp -a` would put a copy of `name`: in `path` if that is a folder
+    /// or ends in a slash, and otherwise at `path`.
     pub fn with_destination<T>(
         &self,
         path: &Path,
@@ -170,21 +250,34 @@ impl View {
         let location = self.locate(path)?;
         if paths::names_a_folder(path) || location.root.is_dir(&location.path) {
             let folder = self.placer.folders(location.root, &location.path)?;
-            return place(At { folder: &folder, name });
+            return place(At {
+                folder: &folder,
+                name,
+            });
         }
-        place(At { folder: &self.make_parent(&location)?, name: location.name() })
+        place(At {
+            folder: &self.make_parent(&location)?,
+            name: location.name(),
+        })
     }
 
     fn make_parent(&self, location: &Location<'_>) -> io::Result<Dir> {
-        self.placer.folders(location.root, paths::parent(&location.path))
+        self.placer
+            .folders(location.root, paths::parent(&location.path))
     }
 
     /// The folders that a sandbox is built on could be emptied, but never taken away.
     fn movable(&self, path: &Path) -> io::Result<Location<'_>> {
         let location = self.walk(path, LastName::Itself)?;
-        let fixed = [Path::new("/"), Path::new(WORKSPACE), Path::new(WORKSPACE_ALIAS), &self.home];
+        let fixed = [
+            Path::new("/"),
+            Path::new(WORKSPACE),
+            Path::new(WORKSPACE_ALIAS),
+            &self.home,
+        ];
         if fixed.contains(&&*location.absolute()) {
-            let problem = "it is a part of the sandbox itself; name what it holds, or use `napbox rm`";
+            let problem =
+                "it is a part of the sandbox itself; name what it holds, or use `napbox rm`";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         Ok(location)

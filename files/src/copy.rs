@@ -21,7 +21,8 @@ use rustix::{
 
 use crate::{At, Attributes, BLOCK, Placer, about, check_depth, permission};
 
-/// Copies with modes, times, symlinks, holes and hard links. Sockets, FIFOs and devices are left out.
+/// Copies with modes, times, symlinks, holes and hard links. Sockets, FIFOs and devices are left
+/// out.
 #[derive(Clone, Default)]
 pub struct Copier {
     /// Writes the copies.
@@ -55,7 +56,9 @@ impl Copier {
             has_shut_files: AtomicBool::new(false),
         };
         walk.copy(source, target, target.name)?;
-        Ok(Copied { has_shut_files: walk.has_shut_files.into_inner() })
+        Ok(Copied {
+            has_shut_files: walk.has_shut_files.into_inner(),
+        })
     }
 }
 
@@ -63,14 +66,18 @@ impl Walk<'_> {
     /// `path` is that of the target, below the top.
     fn copy(&self, source: At<'_>, target: At<'_>, path: &Path) -> io::Result<()> {
         let in_file = |error| about(path, error);
-        let metadata = source.folder.symlink_metadata(source.name).map_err(in_file)?;
+        let metadata = source
+            .folder
+            .symlink_metadata(source.name)
+            .map_err(in_file)?;
         if permission::shuts_owner_out(metadata.mode(), metadata.is_dir()) {
             self.has_shut_files.store(true, Relaxed);
         }
         if metadata.is_dir() {
             return self.copy_folder(source, &metadata, target, path);
         }
-        self.copy_leaf(source, &metadata, target, path).map_err(in_file)
+        self.copy_leaf(source, &metadata, target, path)
+            .map_err(in_file)
     }
 
     fn copy_folder(
@@ -85,7 +92,17 @@ impl Walk<'_> {
         let (from, _unlocked) = permission::open_folder(source, metadata).map_err(in_folder)?;
         let made = self.copier.placer.folder(target).map_err(in_folder)?;
         let copy_entry = |name: &PathBuf| {
-            self.copy(At { folder: &from, name }, At { folder: &made.folder, name }, &path.join(name))
+            self.copy(
+                At {
+                    folder: &from,
+                    name,
+                },
+                At {
+                    folder: &made.folder,
+                    name,
+                },
+                &path.join(name),
+            )
         };
         let mut folders = Vec::new();
         for entry in from.entries().map_err(in_folder)? {
@@ -104,7 +121,13 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn copy_leaf(&self, source: At<'_>, metadata: &Metadata, target: At<'_>, path: &Path) -> io::Result<()> {
+    fn copy_leaf(
+        &self,
+        source: At<'_>,
+        metadata: &Metadata,
+        target: At<'_>,
+        path: &Path,
+    ) -> io::Result<()> {
         let placer = &self.copier.placer;
         if metadata.is_symlink() {
             return placer.symlink(target, &source.folder.read_link_contents(source.name)?);
@@ -113,7 +136,9 @@ impl Walk<'_> {
             return Ok(());
         }
         if self.copier.shares_files {
-            return source.folder.hard_link(source.name, target.folder, target.name);
+            return source
+                .folder
+                .hard_link(source.name, target.folder, target.name);
         }
         if metadata.nlink() == 1 {
             return copy_file(placer, source, metadata, target);
@@ -134,7 +159,10 @@ impl Walk<'_> {
 
 /// Small files cost mostly system calls, which overlap well from one folder to the next.
 #[cfg(feature = "parallel")]
-fn for_each(folders: &[PathBuf], copy: impl Fn(&PathBuf) -> io::Result<()> + Send + Sync) -> io::Result<()> {
+fn for_each(
+    folders: &[PathBuf],
+    copy: impl Fn(&PathBuf) -> io::Result<()> + Send + Sync,
+) -> io::Result<()> {
     use rayon::prelude::*;
 
     folders.par_iter().try_for_each(copy)
@@ -146,7 +174,10 @@ fn for_each(folders: &[PathBuf], copy: impl Fn(&PathBuf) -> io::Result<()>) -> i
 }
 
 fn attributes(metadata: &Metadata) -> Attributes {
-    Attributes { mode: Some(metadata.mode()), modified: metadata.modified().ok().map(|time| time.into_std()) }
+    Attributes {
+        mode: Some(metadata.mode()),
+        modified: metadata.modified().ok().map(|time| time.into_std()),
+    }
 }
 
 /// The kernel does the copying, and so shares blocks where the filesystem can.
@@ -182,7 +213,9 @@ fn next_data(file: &File, rest: Range<u64>) -> io::Result<Option<Range<u64>>> {
         return Ok(None);
     }
     match seek(file, SeekFrom::Data(rest.start)) {
-        Ok(start) => Ok(Some(start..seek(file, SeekFrom::Hole(start))?.max(start + 1))),
+        Ok(start) => Ok(Some(
+            start..seek(file, SeekFrom::Hole(start))?.max(start + 1),
+        )),
         Err(Errno::NXIO) => Ok(None),
         // This filesystem does not tell of holes.
         Err(Errno::INVAL | Errno::OPNOTSUPP) => Ok(Some(rest)),

@@ -10,7 +10,8 @@ use std::{
 use cap_std::fs::{Dir, OpenOptions};
 use rustix::fs::{AtFlags, CWD, linkat};
 
-/// Where the filesystem allows, it has no name at all meanwhile, so not even a kill leaves anything behind.
+/// Where the filesystem allows, it has no name at all meanwhile, so not even a kill leaves anything
+/// behind.
 pub struct Draft {
     /// Where its contents go.
     pub file: File,
@@ -27,7 +28,9 @@ fn create_nameless(folder: &Dir) -> Option<File> {
     use rustix::fs::{Mode, OFlags, openat};
 
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    openat(folder, ".", flags, Mode::from_raw_mode(0o666)).ok().map(File::from)
+    openat(folder, ".", flags, Mode::from_raw_mode(0o666))
+        .ok()
+        .map(File::from)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -40,12 +43,24 @@ impl Draft {
     pub fn new(folder: &Dir) -> io::Result<Self> {
         let folder = folder.try_clone()?;
         if let Some(file) = create_nameless(&folder) {
-            return Ok(Self { file, folder, name: None });
+            return Ok(Self {
+                file,
+                folder,
+                name: None,
+            });
         }
         let name = temporary_name();
-        let file =
-            folder.open_with(&name, OpenOptions::new().read(true).write(true).create_new(true))?.into_std();
-        Ok(Self { file, folder, name: Some(name) })
+        let file = folder
+            .open_with(
+                &name,
+                OpenOptions::new().read(true).write(true).create_new(true),
+            )?
+            .into_std();
+        Ok(Self {
+            file,
+            folder,
+            name: Some(name),
+        })
     }
 
     /// Gives it a name directly in its folder, in place of any file or symlink that has that.
@@ -59,7 +74,9 @@ impl Draft {
             self.link_as(&name)?;
             self.name = Some(name);
         }
-        let Some(name) = &self.name else { return Ok(()) };
+        let Some(name) = &self.name else {
+            return Ok(());
+        };
         match self.folder.rename(name, &self.folder, target) {
             Ok(()) => self.name = None,
             // A file that is a mount of its own can only be written over.
@@ -78,7 +95,13 @@ impl Draft {
             return Err(io::ErrorKind::InvalidFilename.into());
         }
         let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        Ok(linkat(CWD, own, &self.folder, name, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(linkat(
+            CWD,
+            own,
+            &self.folder,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
     }
 }
 

@@ -12,7 +12,8 @@ const MAX_NAMES: usize = 63;
 /// Each group of alternatives multiplies the work of a match.
 const MAX_GROUPS: usize = 3;
 
-/// A pattern for relative paths. As in a shell, a name that starts with a dot is matched only by a dot.
+/// A pattern for relative paths. As in a shell, a name that starts with a dot is matched only by a
+/// dot.
 #[derive(Debug, Clone)]
 pub struct Glob {
     names: Vec<String>,
@@ -29,10 +30,19 @@ fn has_wildcard(name: &str) -> bool {
 impl Glob {
     /// Reads a pattern such as `src/**/*.{c,h}`.
     pub fn new(pattern: &str) -> io::Result<Self> {
-        let refuse =
-            |problem: &str| Err(io::Error::new(io::ErrorKind::InvalidInput, format!("the glob {problem}")));
-        let names: Vec<&str> = pattern.split('/').filter(|name| !["", "."].contains(name)).collect();
-        if pattern.len() > MAX_LENGTH || names.len() > MAX_NAMES || pattern.matches('{').count() > MAX_GROUPS
+        let refuse = |problem: &str| {
+            Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("the glob {problem}"),
+            ))
+        };
+        let names: Vec<&str> = pattern
+            .split('/')
+            .filter(|name| !["", "."].contains(name))
+            .collect();
+        if pattern.len() > MAX_LENGTH
+            || names.len() > MAX_NAMES
+            || pattern.matches('{').count() > MAX_GROUPS
         {
             return refuse("is too long; keep it to 1,024 bytes, 63 names and 3 groups in braces");
         }
@@ -40,11 +50,21 @@ impl Glob {
             return refuse("has to name what is below its folder; write it like src/**/*.py");
         }
         if names.iter().any(|name| fast_glob::validate(name).is_err()) {
-            return refuse("has a bracket or brace that is not closed; put \\ before a literal one");
+            return refuse(
+                "has a bracket or brace that is not closed; put \\ before a literal one",
+            );
         }
         // The matcher would read a leading `!` as "all but".
-        let escape = |name: &str| if name.starts_with('!') { format!("\\{name}") } else { name.into() };
-        Ok(Self { names: names.into_iter().map(escape).collect() })
+        let escape = |name: &str| {
+            if name.starts_with('!') {
+                format!("\\{name}")
+            } else {
+                name.into()
+            }
+        };
+        Ok(Self {
+            names: names.into_iter().map(escape).collect(),
+        })
     }
 
     /// Splits a path at its first name with a wildcard, into a folder and a pattern below that.
@@ -113,21 +133,35 @@ mod tests {
 
     fn matches(pattern: &str, path: &str) -> bool {
         let glob = Glob::new(pattern).unwrap();
-        let end = Path::new(path).iter().fold(glob.start(), |progress, name| glob.step(progress, name));
+        let end = Path::new(path)
+            .iter()
+            .fold(glob.start(), |progress, name| glob.step(progress, name));
         glob.is_match(end)
     }
 
     #[test]
     fn it_reads_as_a_shell_does() {
-        for (pattern, path) in
-            [("*.py", "a.py"), ("**/*.py", "a.py"), ("**/*.{c,h}", "x/y/a.h"), (".*", ".env"), ("!a", "!a")]
-        {
+        for (pattern, path) in [
+            ("*.py", "a.py"),
+            ("**/*.py", "a.py"),
+            ("**/*.{c,h}", "x/y/a.h"),
+            (".*", ".env"),
+            ("!a", "!a"),
+        ] {
             assert!(matches(pattern, path), "{pattern} {path}");
         }
-        for (pattern, path) in [("*.py", "x/a.py"), ("*", ".env"), ("**/a", ".git/a"), ("!a", "b")] {
+        for (pattern, path) in [
+            ("*.py", "x/a.py"),
+            ("*", ".env"),
+            ("**/a", ".git/a"),
+            ("!a", "b"),
+        ] {
             assert!(!matches(pattern, path), "{pattern} {path}");
         }
-        assert_eq!(Glob::split("/tmp/d/*/a".as_ref()), Some(("/tmp/d".into(), "*/a".into())));
+        assert_eq!(
+            Glob::split("/tmp/d/*/a".as_ref()),
+            Some(("/tmp/d".into(), "*/a".into()))
+        );
         assert_eq!(Glob::split("d/a".as_ref()), None);
     }
 

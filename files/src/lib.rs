@@ -1,8 +1,8 @@
 //! Work on files that a workload may be changing meanwhile, for the watchdog and its host alike.
 //!
-//! A [`View`] turns a sandbox's paths into names beneath folder handles, and a [`session`] serves file
-//! calls on it. A tree travels as tar, from a [`Packer`] to an [`Unpacker`], or between two folders of
-//! one machine by a [`Copier`]. All that is written is written by a [`Placer`].
+//! A [`View`] turns a sandbox's paths into names beneath folder handles, and a [`session`] serves
+//! file calls on it. A tree travels as tar, from a [`Packer`] to an [`Unpacker`], or between two
+//! folders of one machine by a [`Copier`]. All that is written is written by a [`Placer`].
 
 #![forbid(unsafe_code)]
 
@@ -39,7 +39,10 @@ pub const MAX_DEPTH: usize = 256;
 fn check_depth(path: &std::path::Path) -> std::io::Result<()> {
     if path.components().count() > MAX_DEPTH {
         let message = format!("folders nest more than {MAX_DEPTH} deep");
-        return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, message));
+        return Err(std::io::Error::new(
+            std::io::ErrorKind::InvalidInput,
+            message,
+        ));
     }
     Ok(())
 }

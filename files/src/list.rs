@@ -56,11 +56,19 @@ fn walk_below(
         let entry = entry?;
         let name = PathBuf::from(entry.file_name());
         let path = above.join(&name);
-        let step =
-            selection.glob().zip(progress).map(|(glob, so_far)| (glob, glob.step(so_far, name.as_os_str())));
+        let step = selection
+            .glob()
+            .zip(progress)
+            .map(|(glob, so_far)| (glob, glob.step(so_far, name.as_os_str())));
         let is_selected = step.is_none_or(|(glob, progress)| glob.is_match(progress));
         if is_selected {
-            visit(At { folder, name: &name }, &path)?;
+            visit(
+                At {
+                    folder,
+                    name: &name,
+                },
+                &path,
+            )?;
         }
         let goes_on = match selection {
             Selection::Children => false,
@@ -71,7 +79,13 @@ fn walk_below(
             && entry.file_type()?.is_dir()
             && let Ok(below) = folder.open_dir_nofollow(&name)
         {
-            walk_below(&below, &path, selection, step.map(|(_, progress)| progress), visit)?;
+            walk_below(
+                &below,
+                &path,
+                selection,
+                step.map(|(_, progress)| progress),
+                visit,
+            )?;
         }
     }
     Ok(())
@@ -84,7 +98,12 @@ pub(crate) fn describe(at: At<'_>, metadata: &Metadata, path: &Path) -> FileEntr
     } else if metadata.is_dir() {
         FileKind::Folder
     } else if metadata.is_symlink() {
-        FileKind::Symlink(at.folder.read_link_contents(at.name).unwrap_or_default().into())
+        FileKind::Symlink(
+            at.folder
+                .read_link_contents(at.name)
+                .unwrap_or_default()
+                .into(),
+        )
     } else {
         FileKind::Other
     };
@@ -93,6 +112,9 @@ pub(crate) fn describe(at: At<'_>, metadata: &Metadata, path: &Path) -> FileEntr
         kind,
         size: metadata.len(),
         mode: metadata.mode() & 0o7777,
-        modified_ms: metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000),
+        modified_ms: metadata
+            .mtime()
+            .saturating_mul(1000)
+            .saturating_add(metadata.mtime_nsec() / 1_000_000),
     }
 }

@@ -26,7 +26,12 @@ pub struct Packer<W: Write> {
 impl<W: Write> Packer<W> {
     /// The sink should be buffered.
     pub fn new(sink: W) -> Self {
-        Self { archive: Builder::new(sink), sparse: false, firsts: BTreeMap::new(), buffer: Vec::new() }
+        Self {
+            archive: Builder::new(sink),
+            sparse: false,
+            firsts: BTreeMap::new(),
+            buffer: Vec::new(),
+        }
     }
 
     /// Sets whether holes are left out, which not every reader understands.
@@ -52,28 +57,50 @@ impl<W: Write> Packer<W> {
     /// Adds `source`, and all below it, as `path`.
     pub fn add(&mut self, source: At<'_>, path: &Path) -> io::Result<()> {
         let in_file = |error| about(path, error);
-        let metadata = source.folder.symlink_metadata(source.name).map_err(in_file)?;
+        let metadata = source
+            .folder
+            .symlink_metadata(source.name)
+            .map_err(in_file)?;
         if !metadata.is_dir() {
             return self.add_leaf(source, &metadata, path).map_err(in_file);
         }
         check_depth(path)?;
-        self.archive.append_data(&mut header(&metadata, EntryType::Directory), path, io::empty())?;
+        self.archive.append_data(
+            &mut header(&metadata, EntryType::Directory),
+            path,
+            io::empty(),
+        )?;
         let (folder, _unlocked) = permission::open_folder(source, &metadata).map_err(in_file)?;
         for entry in folder.entries().map_err(in_file)? {
             let name = PathBuf::from(entry?.file_name());
-            self.add(At { folder: &folder, name: &name }, &path.join(&name))?;
+            self.add(
+                At {
+                    folder: &folder,
+                    name: &name,
+                },
+                &path.join(&name),
+            )?;
         }
         Ok(())
     }
 
-    /// Adds what matches `glob` below `folder`, by its path from there. That nothing does is an error.
+    /// Adds what matches `glob` below `folder`, by its path from there. That nothing does is an
+    /// error.
     pub fn add_matches(&mut self, folder: &Dir, glob: &Glob) -> io::Result<()> {
         let mut has_matched = false;
-        list::walk(folder, list::Selection::Outermost(glob), &mut |source, path| {
-            has_matched = true;
-            self.add(source, path)
-        })?;
-        if has_matched { Ok(()) } else { Err(io::Error::new(io::ErrorKind::NotFound, "nothing matches")) }
+        list::walk(
+            folder,
+            list::Selection::Outermost(glob),
+            &mut |source, path| {
+                has_matched = true;
+                self.add(source, path)
+            },
+        )?;
+        if has_matched {
+            Ok(())
+        } else {
+            Err(io::Error::new(io::ErrorKind::NotFound, "nothing matches"))
+        }
     }
 
     fn add_leaf(&mut self, source: At<'_>, metadata: &Metadata, path: &Path) -> io::Result<()> {
@@ -104,7 +131,10 @@ impl<W: Write> Packer<W> {
 
     /// The builder's own way would tidy a short target, and `./a` would come back as `a`.
     fn add_link(&mut self, mut header: Header, path: &Path, target: &Path) -> io::Result<()> {
-        if header.set_link_name_literal(target.as_os_str().as_encoded_bytes()).is_ok() {
+        if header
+            .set_link_name_literal(target.as_os_str().as_encoded_bytes())
+            .is_ok()
+        {
             return self.archive.append_data(&mut header, path, io::empty());
         }
         self.archive.append_link(&mut header, path, target)

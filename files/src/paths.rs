@@ -21,7 +21,8 @@ pub fn names_a_folder(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
-/// The name that a copy takes inside a folder. As to `cp`, `dir/.` means the contents, and so does `~`.
+/// The name that a copy takes inside a folder. As to `cp`, `dir/.` means the contents, and so does
+/// `~`.
 pub fn copied_name(source: &Path) -> &Path {
     if source.as_os_str().as_encoded_bytes().ends_with(b"/.") || source == Path::new("~") {
         Path::new(".")
@@ -45,10 +46,18 @@ pub fn plain(path: &Path) -> Option<PathBuf> {
 
 /// Whether a symlink at `path`, below the top of a tree, leads into that tree if all the others do.
 pub fn stays_inside(path: &Path, target: &Path) -> bool {
-    let parts = || target.components().filter(|part| *part != Component::CurDir);
-    let ups = parts().take_while(|part| *part == Component::ParentDir).count();
+    let parts = || {
+        target
+            .components()
+            .filter(|part| *part != Component::CurDir)
+    };
+    let ups = parts()
+        .take_while(|part| *part == Component::ParentDir)
+        .count();
     // Behind a name that may be a symlink itself, `..` could lead anywhere.
-    let only_descends = parts().skip(ups).all(|part| matches!(part, Component::Normal(_)));
+    let only_descends = parts()
+        .skip(ups)
+        .all(|part| matches!(part, Component::Normal(_)));
     ups < path.components().count() && only_descends
 }
 
@@ -58,11 +67,27 @@ mod tests {
 
     #[test]
     fn only_links_that_cannot_leave_the_tree_stay_inside() {
-        for (path, target) in [("a", "b/c"), ("a/b", "../c"), ("a", "./b"), ("a/b/c", "../..")] {
-            assert!(stays_inside(path.as_ref(), target.as_ref()), "{path} {target}");
+        for (path, target) in [
+            ("a", "b/c"),
+            ("a/b", "../c"),
+            ("a", "./b"),
+            ("a/b/c", "../.."),
+        ] {
+            assert!(
+                stays_inside(path.as_ref(), target.as_ref()),
+                "{path} {target}"
+            );
         }
-        for (path, target) in [("a", "/etc"), ("a", ".."), ("a/b", "../../c"), ("a/b", "c/../d")] {
-            assert!(!stays_inside(path.as_ref(), target.as_ref()), "{path} {target}");
+        for (path, target) in [
+            ("a", "/etc"),
+            ("a", ".."),
+            ("a/b", "../../c"),
+            ("a/b", "c/../d"),
+        ] {
+            assert!(
+                !stays_inside(path.as_ref(), target.as_ref()),
+                "{path} {target}"
+            );
         }
     }
 }

@@ -38,7 +38,10 @@ impl<'a> Unlocked<'a> {
 
 impl Drop for Unlocked<'_> {
     fn drop(&mut self) {
-        let _ = self.at.folder.set_permissions(self.at.name, Permissions::from_mode(self.mode));
+        let _ = self
+            .at
+            .folder
+            .set_permissions(self.at.name, Permissions::from_mode(self.mode));
     }
 }
 
@@ -48,7 +51,10 @@ pub(crate) fn open_file(at: At<'_>, metadata: &Metadata) -> io::Result<(File, st
 }
 
 /// Unlike a file, a folder has to stay unlocked for as long as it is read.
-pub(crate) fn open_folder<'a>(at: At<'a>, metadata: &Metadata) -> io::Result<(Dir, Option<Unlocked<'a>>)> {
+pub(crate) fn open_folder<'a>(
+    at: At<'a>,
+    metadata: &Metadata,
+) -> io::Result<(Dir, Option<Unlocked<'a>>)> {
     let unlocked = Unlocked::if_shut(at, metadata)?;
     Ok((at.folder.open_dir_nofollow(at.name)?, unlocked))
 }

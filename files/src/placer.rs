@@ -100,7 +100,8 @@ pub(crate) struct MadeFolder {
     pub is_new: bool,
 }
 
-/// A file that is being written. Dropped unfinished, it leaves nothing, unless it is written in place.
+/// A file that is being written. Dropped unfinished, it leaves nothing, unless it is written in
+/// place.
 pub struct NewFile {
     target: Target,
     attributes: Attributes,
@@ -128,7 +129,8 @@ impl NewFile {
 
     /// Leaves a hole.
     pub(crate) fn skip(&mut self, bytes: usize) -> io::Result<()> {
-        self.file().seek_relative(i64::try_from(bytes).map_err(io::Error::other)?)
+        self.file()
+            .seek_relative(i64::try_from(bytes).map_err(io::Error::other)?)
     }
 
     /// Puts the file in its place.
@@ -173,7 +175,12 @@ impl Placer {
     }
 
     /// Writes a file that is all in memory, in place of any old one.
-    pub(crate) fn put_file(&self, at: At<'_>, bytes: &[u8], attributes: Attributes) -> io::Result<()> {
+    pub(crate) fn put_file(
+        &self,
+        at: At<'_>,
+        bytes: &[u8],
+        attributes: Attributes,
+    ) -> io::Result<()> {
         // One write leaves no time to see half a file, so a new one needs no draft.
         match self.create_file(at, bytes, attributes) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -194,31 +201,56 @@ impl Placer {
         open_in_place(at)?.write_all(bytes)
     }
 
-    /// Starts a file that takes the place of any file or symlink of that name. A file that is replaced
-    /// keeps its owner, and its mode unless another is given.
+    /// Starts a file that takes the place of any file or symlink of that name. A file that is
+    /// replaced keeps its owner, and its mode unless another is given.
     pub fn begin_file(&self, at: At<'_>, mut attributes: Attributes) -> io::Result<NewFile> {
         let room = self.room(0)?;
         if self.purpose == Purpose::Staging {
             let file = create_new(at)?;
             give_file(&file, self.owner)?;
-            return Ok(NewFile { target: Target::InPlace(file), attributes, room, written: 0 });
+            return Ok(NewFile {
+                target: Target::InPlace(file),
+                attributes,
+                room,
+                written: 0,
+            });
         }
         let old = replaceable(at)?.filter(Metadata::is_file);
         let draft = Draft::new(at.folder);
         if let Some(old) = &old {
-            let would_change_owner =
-                self.purpose == Purpose::Inbound && self.owner.is_none() && old.uid() != geteuid().as_raw();
+            let would_change_owner = self.purpose == Purpose::Inbound
+                && self.owner.is_none()
+                && old.uid() != geteuid().as_raw();
             // A file may be open to a user who cannot replace it.
             if would_change_owner || draft.is_err() {
                 let target = Target::InPlace(open_in_place(at)?);
-                return Ok(NewFile { target, attributes: Attributes::default(), room, written: 0 });
+                return Ok(NewFile {
+                    target,
+                    attributes: Attributes::default(),
+                    room,
+                    written: 0,
+                });
             }
             attributes.mode.get_or_insert(old.mode());
         }
         let draft = draft?;
-        let old_owner = old.map(|old| Ids { uid: old.uid(), gid: old.gid() });
-        give_file(&draft.file, self.owner.map(|usual| old_owner.unwrap_or(usual)))?;
-        Ok(NewFile { target: Target::Draft { draft, name: at.name.into() }, attributes, room, written: 0 })
+        let old_owner = old.map(|old| Ids {
+            uid: old.uid(),
+            gid: old.gid(),
+        });
+        give_file(
+            &draft.file,
+            self.owner.map(|usual| old_owner.unwrap_or(usual)),
+        )?;
+        Ok(NewFile {
+            target: Target::Draft {
+                draft,
+                name: at.name.into(),
+            },
+            attributes,
+            room,
+            written: 0,
+        })
     }
 
     /// Opens a folder, and makes it first if need be.
@@ -236,7 +268,10 @@ impl Placer {
                 Err(error) => return Err(error),
             }
         }
-        Ok(MadeFolder { folder: at.folder.open_dir_nofollow(at.name)?, is_new })
+        Ok(MadeFolder {
+            folder: at.folder.open_dir_nofollow(at.name)?,
+            is_new,
+        })
     }
 
     /// Opens the folder at `path` beneath `root`, and makes all that are missing.
@@ -246,7 +281,12 @@ impl Placer {
         }
         let mut folder = root.try_clone()?;
         for name in path.iter().map(Path::new) {
-            folder = self.folder(At { folder: &folder, name })?.folder;
+            folder = self
+                .folder(At {
+                    folder: &folder,
+                    name,
+                })?
+                .folder;
         }
         Ok(folder)
     }
@@ -257,8 +297,14 @@ impl Placer {
         self.clear(at)?;
         at.folder.symlink_contents(target, at.name)?;
         if self.purpose == Purpose::Outbound {
-            let time = Timespec { tv_sec: MARK, tv_nsec: 0 };
-            let times = Timestamps { last_access: time, last_modification: time };
+            let time = Timespec {
+                tv_sec: MARK,
+                tv_nsec: 0,
+            };
+            let times = Timestamps {
+                last_access: time,
+                last_modification: time,
+            };
             utimensat(at.folder, at.name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
         }
         self.give(at)
@@ -268,10 +314,14 @@ impl Placer {
     pub(crate) fn hard_link(&self, at: At<'_>, root: &Dir, first: &Path) -> io::Result<()> {
         let original = root.symlink_metadata(first)?;
         if !original.is_file() {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "it is a hard link to no file"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "it is a hard link to no file",
+            ));
         }
-        let is_linked =
-            |existing: Metadata| existing.dev() == original.dev() && existing.ino() == original.ino();
+        let is_linked = |existing: Metadata| {
+            existing.dev() == original.dev() && existing.ino() == original.ino()
+        };
         if at.folder.symlink_metadata(at.name).is_ok_and(is_linked) {
             return Ok(());
         }
@@ -287,18 +337,35 @@ impl Placer {
     }
 
     fn give(&self, at: At<'_>) -> io::Result<()> {
-        let Some(Ids { uid, gid }) = self.owner else { return Ok(()) };
+        let Some(Ids { uid, gid }) = self.owner else {
+            return Ok(());
+        };
         let flags = AtFlags::SYMLINK_NOFOLLOW;
-        Ok(chownat(at.folder, at.name, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), flags)?)
+        Ok(chownat(
+            at.folder,
+            at.name,
+            Some(Uid::from_raw(uid)),
+            Some(Gid::from_raw(gid)),
+            flags,
+        )?)
     }
 
     /// Whether it is the owner's already.
     pub fn is_given(&self, at: At<'_>) -> bool {
-        let Ok(metadata) = at.folder.symlink_metadata(at.name) else { return true };
-        self.owner.is_none_or(|owner| owner == Ids { uid: metadata.uid(), gid: metadata.gid() })
+        let Ok(metadata) = at.folder.symlink_metadata(at.name) else {
+            return true;
+        };
+        self.owner.is_none_or(|owner| {
+            owner
+                == Ids {
+                    uid: metadata.uid(),
+                    gid: metadata.gid(),
+                }
+        })
     }
 
-    /// Hands a whole tree to the owner, its top last, so that an interrupted change is taken up again.
+    /// Hands a whole tree to the owner, its top last, so that an interrupted change is taken up
+    /// again.
     pub fn give_tree(&self, at: At<'_>) -> io::Result<()> {
         self.give_below(at, 0)
     }
@@ -309,7 +376,13 @@ impl Placer {
         {
             for entry in folder.entries()? {
                 let name = entry?.file_name();
-                self.give_below(At { folder: &folder, name: name.as_ref() }, depth + 1)?;
+                self.give_below(
+                    At {
+                        folder: &folder,
+                        name: name.as_ref(),
+                    },
+                    depth + 1,
+                )?;
             }
         }
         self.give(at)
@@ -328,7 +401,9 @@ fn not_a_folder(obstacle: &Metadata) -> io::Error {
 }
 
 fn create_new(at: At<'_>) -> io::Result<File> {
-    let file = at.folder.open_with(at.name, OpenOptions::new().write(true).create_new(true))?;
+    let file = at
+        .folder
+        .open_with(at.name, OpenOptions::new().write(true).create_new(true))?;
     Ok(file.into_std())
 }
 
@@ -342,7 +417,10 @@ fn open_in_place(at: At<'_>) -> io::Result<File> {
 }
 
 /// Opening without blocking, and looking afterwards, means that a FIFO hangs nothing.
-pub(crate) fn open_regular(at: At<'_>, options: &mut OpenOptions) -> io::Result<(File, std::fs::Metadata)> {
+pub(crate) fn open_regular(
+    at: At<'_>,
+    options: &mut OpenOptions,
+) -> io::Result<(File, std::fs::Metadata)> {
     options.nonblock(true).follow(FollowSymlinks::No);
     let file = at.folder.open_with(at.name, options)?.into_std();
     let metadata = file.metadata()?;
@@ -356,7 +434,10 @@ pub(crate) fn open_regular(at: At<'_>, options: &mut OpenOptions) -> io::Result<
 }
 
 pub(crate) fn not_regular() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, "it is a FIFO, socket or device, not a file")
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        "it is a FIFO, socket or device, not a file",
+    )
 }
 
 fn give_file(file: &File, owner: Option<Ids>) -> io::Result<()> {
@@ -373,6 +454,9 @@ fn replaceable(at: At<'_>) -> io::Result<Option<Metadata>> {
         Err(_) => Ok(None),
         Ok(existing) if existing.is_file() || existing.is_symlink() => Ok(Some(existing)),
         Ok(existing) if existing.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
-        Ok(_) => Err(io::Error::new(io::ErrorKind::AlreadyExists, "a device, FIFO or socket has that name")),
+        Ok(_) => Err(io::Error::new(
+            io::ErrorKind::AlreadyExists,
+            "a device, FIFO or socket has that name",
+        )),
     }
 }

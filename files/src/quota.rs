@@ -24,14 +24,20 @@ pub struct Room {
 impl Room {
     /// With no quota, there is room for anything.
     pub fn take(quota: Option<&Arc<dyn Quota>>, bytes: u64) -> io::Result<Self> {
-        let mut room = Self { quota: quota.cloned(), bytes: 0 };
+        let mut room = Self {
+            quota: quota.cloned(),
+            bytes: 0,
+        };
         room.grow_to(bytes)?;
         Ok(room)
     }
 
     /// Makes it room for a file of `bytes` in all.
     pub fn grow_to(&mut self, bytes: u64) -> io::Result<()> {
-        let bytes = bytes.checked_next_multiple_of(BLOCK).unwrap_or(u64::MAX).max(BLOCK);
+        let bytes = bytes
+            .checked_next_multiple_of(BLOCK)
+            .unwrap_or(u64::MAX)
+            .max(BLOCK);
         if let Some(quota) = &self.quota
             && bytes > self.bytes
         {

@@ -48,7 +48,10 @@ fn empty_below(top: &Dir, folder: &Dir, depth: usize, hoisted: &mut u64) -> io::
 }
 
 fn names(folder: &Dir) -> io::Result<Vec<(OsString, bool)>> {
-    folder.entries()?.map(|entry| entry.and_then(|e| Ok((e.file_name(), e.file_type()?.is_dir())))).collect()
+    folder
+        .entries()?
+        .map(|entry| entry.and_then(|e| Ok((e.file_name(), e.file_type()?.is_dir()))))
+        .collect()
 }
 
 fn force_open(parent: &Dir, name: &Path) -> io::Result<Dir> {

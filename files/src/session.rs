@@ -39,21 +39,36 @@ impl<R: Read, W: Write> Session<R, W> {
     /// Does all of a call but to say how it went.
     pub fn perform(&mut self, view: &View, operation: &Operation) -> io::Result<()> {
         let path = &operation.path;
-        let mut input = Input { source: &mut self.source, left: 0, has_ended: false };
+        let mut input = Input {
+            source: &mut self.source,
+            left: 0,
+            has_ended: false,
+        };
         match &operation.action {
             Action::Read { offset } => {
                 let (mut file, entry) = view.open(path)?;
-                let capacity = usize::try_from(entry.size).map_or(CHUNK, |size| size.clamp(4096, CHUNK));
+                let capacity =
+                    usize::try_from(entry.size).map_or(CHUNK, |size| size.clamp(4096, CHUNK));
                 file.seek(SeekFrom::Start(*offset))?;
                 self.send(&FileReply::Entries(vec![entry]))?;
-                pour(&mut BufReader::with_capacity(capacity, file), &mut self.output)
+                pour(
+                    &mut BufReader::with_capacity(capacity, file),
+                    &mut self.output,
+                )
             }
-            Action::Write { mode, exclusive: true, .. } => {
+            Action::Write {
+                mode,
+                exclusive: true,
+                ..
+            } => {
                 let mut bytes = Vec::new();
                 if input.take(MAX_EXCLUSIVE).read_to_end(&mut bytes)? as u64 == MAX_EXCLUSIVE {
                     return Err(io::ErrorKind::FileTooLarge.into());
                 }
-                let attributes = Attributes { mode: *mode, modified: None };
+                let attributes = Attributes {
+                    mode: *mode,
+                    modified: None,
+                };
                 view.with_place(path, |at| view.placer.create_file(at, &bytes, attributes))
             }
             Action::Write { mode, length, .. } => {
@@ -91,11 +106,17 @@ impl<R: Read, W: Write> Session<R, W> {
         }
     }
 
-    /// Says how a call went. After a failure the rest of its input is unread, so no call can follow.
+    /// Says how a call went. After a failure the rest of its input is unread, so no call can
+    /// follow.
     pub fn conclude(&mut self, result: io::Result<()>) -> io::Result<()> {
-        let Err(error) = result else { return self.send(&FileReply::Done) };
+        let Err(error) = result else {
+            return self.send(&FileReply::Done);
+        };
         // Past the buffer, so that a call that fails at once has sent nothing else.
-        self.output.get_mut().sink.write_all(&frame::message(&FileReply::Failed(error.into())))?;
+        self.output
+            .get_mut()
+            .sink
+            .write_all(&frame::message(&FileReply::Failed(error.into())))?;
         Err(io::ErrorKind::ConnectionAborted.into())
     }
 
@@ -135,7 +156,9 @@ impl<R: Read> BufRead for Input<'_, R> {
         let cut_short = || io::Error::new(io::ErrorKind::InvalidInput, "the upload was cut short");
         if self.left == 0 && !self.has_ended {
             let mut header = [0; HEADER_LEN];
-            self.source.read_exact(&mut header).map_err(|_| cut_short())?;
+            self.source
+                .read_exact(&mut header)
+                .map_err(|_| cut_short())?;
             self.left = frame::parse_header(header)?.1;
             self.has_ended = self.left == 0;
         }

@@ -1,5 +1,5 @@
-//! Placing a tar archive that may be hostile. Nothing is written through a symlink, or anywhere but at
-//! the destination.
+//! Placing a tar archive that may be hostile. Nothing is written through a symlink, or anywhere but
+//! at the destination.
 
 use std::{
     cell::Cell,
@@ -13,7 +13,8 @@ use napbox_protocol::frame::CHUNK;
 use tar::{Archive, EntryType};
 
 use crate::{
-    At, Attributes, Glob, Placer, about, check_depth, paths, permission::shuts_owner_out, placer::NewFile,
+    At, Attributes, Glob, Placer, about, check_depth, paths, permission::shuts_owner_out,
+    placer::NewFile,
 };
 
 /// The most that the headers before an entry may take. The tar reader holds them in memory.
@@ -36,7 +37,8 @@ impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.source.read(buffer)?;
         let left = self.ration.get().checked_sub(read as u64);
-        self.ration.set(left.ok_or_else(|| malformed("a header is over 1 MiB"))?);
+        self.ration
+            .set(left.ok_or_else(|| malformed("a header is over 1 MiB"))?);
         Ok(read)
     }
 }
@@ -51,7 +53,10 @@ pub fn read_entries(
     mut visit: impl FnMut(&mut TarEntry<'_, '_>) -> io::Result<()>,
 ) -> io::Result<()> {
     let ration = Cell::new(MAX_HEADERS);
-    let mut source = Rationed { source, ration: &ration };
+    let mut source = Rationed {
+        source,
+        ration: &ration,
+    };
     for entry in Archive::new(&mut source as &mut dyn Read).entries()? {
         // The tar reader gives its own complaints no kind.
         let mut entry = entry.map_err(|error| match error.kind() {
@@ -132,7 +137,10 @@ impl<'a> Unpacker<'a> {
 
     /// Sets whether symlinks that could lead out of what was packed are left out.
     pub fn confine_symlinks(self, confines_symlinks: bool) -> Self {
-        Self { confines_symlinks, ..self }
+        Self {
+            confines_symlinks,
+            ..self
+        }
     }
 
     /// Unpacks a whole archive. It reads the source to its end, so that a late error is not missed.
@@ -148,7 +156,8 @@ impl<'a> Unpacker<'a> {
             return Ok(());
         }
         let packed = entry.path()?.into_owned();
-        self.place_as(entry, &packed).map_err(|error| about(&packed, error))
+        self.place_as(entry, &packed)
+            .map_err(|error| about(&packed, error))
     }
 
     /// Gives the folders their modes and times.
@@ -183,19 +192,36 @@ impl<'a> Unpacker<'a> {
         let kind = entry.header().entry_type();
         let mode = entry.header().mode()?;
         let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-        let attributes = Attributes { mode: Some(mode), modified };
+        let attributes = Attributes {
+            mode: Some(mode),
+            modified,
+        };
         self.unpacked.has_shut_files |= shuts_owner_out(mode, kind.is_dir());
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-            return if kind.is_dir() { Ok(()) } else { Err(io::ErrorKind::IsADirectory.into()) };
+            return if kind.is_dir() {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::IsADirectory.into())
+            };
         };
         self.enter(parent)?;
-        let folder = self.open.last().map_or(self.destination, |open| &open.folder);
-        let at = At { folder, name: name.as_ref() };
+        let folder = self
+            .open
+            .last()
+            .map_or(self.destination, |open| &open.folder);
+        let at = At {
+            folder,
+            name: name.as_ref(),
+        };
         match kind {
             EntryType::Directory => {
                 let made = self.placer.folder(at)?;
                 let attributes = made.is_new.then_some(attributes);
-                self.open.push(OpenFolder { path, folder: made.folder, attributes });
+                self.open.push(OpenFolder {
+                    path,
+                    folder: made.folder,
+                    attributes,
+                });
                 Ok(())
             }
             EntryType::Symlink => {
@@ -242,10 +268,14 @@ impl<'a> Unpacker<'a> {
         paths::stays_inside(below_top, target)
     }
 
-    /// Through a symlink of its own making, an archive could link to a neighbour of its destination.
+    /// Through a symlink of its own making, an archive could link to a neighbour of its
+    /// destination.
     fn check_no_symlink_above(&self, path: &Path) -> io::Result<()> {
-        let is_symlink =
-            |above: &Path| self.destination.symlink_metadata(above).is_ok_and(|it| it.is_symlink());
+        let is_symlink = |above: &Path| {
+            self.destination
+                .symlink_metadata(above)
+                .is_ok_and(|it| it.is_symlink())
+        };
         if path.ancestors().any(is_symlink) {
             Err(malformed("it links to a file behind a symlink"))
         } else {
@@ -269,22 +299,32 @@ impl<'a> Unpacker<'a> {
             let folder = above.map_or(self.destination, |open| &open.folder);
             let path = above.map_or(name.to_owned(), |open| open.path.join(name));
             let folder = self.placer.folder(At { folder, name })?.folder;
-            self.open.push(OpenFolder { path, folder, attributes: None });
+            self.open.push(OpenFolder {
+                path,
+                folder,
+                attributes: None,
+            });
         }
         Ok(())
     }
 }
 
 /// Reads a chunk, or the `left` bytes if that is less.
-fn read_part<'a>(entry: &mut impl Read, buffer: &'a mut Vec<u8>, left: u64) -> io::Result<&'a [u8]> {
+fn read_part<'a>(
+    entry: &mut impl Read,
+    buffer: &'a mut Vec<u8>,
+    left: u64,
+) -> io::Result<&'a [u8]> {
     let length = usize::try_from(left).map_or(CHUNK, |left| left.min(CHUNK));
     if buffer.len() < length {
         buffer.resize(length, 0);
     }
-    entry.read_exact(&mut buffer[..length]).map_err(|error| match error.kind() {
-        io::ErrorKind::UnexpectedEof => malformed("the archive is cut short"),
-        _ => error,
-    })?;
+    entry
+        .read_exact(&mut buffer[..length])
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => malformed("the archive is cut short"),
+            _ => error,
+        })?;
     Ok(&buffer[..length])
 }
 
@@ -304,11 +344,19 @@ fn fill(file: &mut NewFile, entry: &mut TarEntry<'_, '_>, buffer: &mut Vec<u8>) 
             file.skip(part.len())?;
         } else {
             for block in part.chunks(ZEROS.len()) {
-                if is_hole(block) { file.skip(block.len())? } else { file.write_all(block)? }
+                if is_hole(block) {
+                    file.skip(block.len())?
+                } else {
+                    file.write_all(block)?
+                }
             }
         }
     }
-    if is_sparse { file.file().set_len(length) } else { Ok(()) }
+    if is_sparse {
+        file.file().set_len(length)
+    } else {
+        Ok(())
+    }
 }
 
 #[cfg(test)]

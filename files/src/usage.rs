@@ -1,4 +1,5 @@
-//! Adding up the disk that folders take, while a workload may be changing them. No symlink is followed.
+//! Adding up the disk that folders take, while a workload may be changing them. No symlink is
+//! followed.
 
 use std::{collections::BTreeSet, path::Path};
 
@@ -11,7 +12,8 @@ use cap_std::{
 /// How deep a walk goes. Each level holds two descriptors.
 const MAX_DEPTH: usize = 400;
 
-/// Free space that writers leave on top of what is to be kept free, as it takes a moment to stop them.
+/// Free space that writers leave on top of what is to be kept free, as it takes a moment to stop
+/// them.
 pub const BRAKING_ROOM: u64 = 192 << 20;
 
 /// A sum in which each file counts once, however many names it has.
@@ -33,7 +35,8 @@ impl Tally {
         }
     }
 
-    /// Adds all below `top` on the same filesystem, as far as it can be read. Returns how much that was.
+    /// Adds all below `top` on the same filesystem, as far as it can be read. Returns how much that
+    /// was.
     pub fn add_tree(&mut self, top: &Path) -> u64 {
         self.add_changed(top, i64::MIN)
     }
@@ -64,7 +67,9 @@ impl Tally {
 
     fn walk(&mut self, folder: &Dir, device: u64, since: i64, depth: usize) {
         for entry in folder.entries().into_iter().flatten().flatten() {
-            let Ok(metadata) = entry.metadata() else { continue };
+            let Ok(metadata) = entry.metadata() else {
+                continue;
+            };
             let is_foreign = metadata.is_dir() && metadata.dev() != device;
             if is_foreign || self.seen.contains(&(metadata.dev(), metadata.ino())) {
                 continue;

@@ -20,7 +20,8 @@ use crate::{Placer, paths};
 const MAX_SYMLINKS: usize = 40;
 const MAX_PATH: usize = 4096;
 
-/// As much of a sandbox's files as can be reached from here: from inside all, and from the host some.
+/// As much of a sandbox's files as can be reached from here: from inside all, and from the host
+/// some.
 pub struct View {
     roots: Vec<Root>,
     /// Paths below a root at which the sandbox sees something else.
@@ -101,7 +102,12 @@ impl View {
     /// Nothing, until roots are added; and never what is at or below one of `mounts`.
     pub fn partial(home: PathBuf, mounts: Vec<PathBuf>, placer: Placer) -> Self {
         let mounts = mounts.iter().map(|mount| without_alias(mount)).collect();
-        Self { roots: Vec::new(), mounts, home, placer }
+        Self {
+            roots: Vec::new(),
+            mounts,
+            home,
+            placer,
+        }
     }
 
     /// Adds a folder that the sandbox sees at `path`.
@@ -111,16 +117,24 @@ impl View {
 
     /// Whether the call would do here just what it would do inside, as the sandbox's user.
     ///
-    /// The host may have more rights than that user, so all on the way has to be the user's own and open.
+    /// The host may have more rights than that user, so all on the way has to be the user's own and
+    /// open.
     pub fn can_serve(&self, operation: &Operation) -> bool {
         let Operation { path, action } = operation;
         let reaches = |path: &Path, last: LastName| {
-            let Ok(location) = self.walk(path, last) else { return false };
-            let holds_mount = self.mounts.iter().any(|mount| mount.starts_with(location.absolute()));
+            let Ok(location) = self.walk(path, last) else {
+                return false;
+            };
+            let holds_mount = self
+                .mounts
+                .iter()
+                .any(|mount| mount.starts_with(location.absolute()));
             !holds_mount && is_open_to_owner(&location, action)
         };
         match action {
-            Action::Rename { to } => reaches(path, LastName::Itself) && reaches(to, LastName::Itself),
+            Action::Rename { to } => {
+                reaches(path, LastName::Itself) && reaches(to, LastName::Itself)
+            }
             Action::Remove | Action::Symlink { .. } => reaches(path, LastName::Itself),
             _ => reaches(path, LastName::Followed),
         }
@@ -151,13 +165,19 @@ impl View {
                 continue;
             }
             location.path.push(name);
-            if self.mounts.iter().any(|mount| location.absolute().starts_with(mount)) {
+            if self
+                .mounts
+                .iter()
+                .any(|mount| location.absolute().starts_with(mount))
+            {
                 return Err(elsewhere());
             }
             if ahead.is_empty() && last == LastName::Itself {
                 break;
             }
-            let Ok(target) = location.root.read_link_contents(&location.path) else { continue };
+            let Ok(target) = location.root.read_link_contents(&location.path) else {
+                continue;
+            };
             followed += 1;
             if followed > MAX_SYMLINKS {
                 return Err(rustix::io::Errno::LOOP.into());
@@ -175,13 +195,18 @@ impl View {
         Ok(location)
     }
 
-    /// Starts at the root that holds `absolute`, and puts the rest of that before the names `ahead`.
+    /// Starts at the root that holds `absolute`, and puts the rest of that before the names
+    /// `ahead`.
     fn enter(&self, absolute: &Path, ahead: &mut Vec<PathBuf>) -> io::Result<Location<'_>> {
         for candidate in [absolute.to_owned(), without_alias(absolute)] {
             for root in &self.roots {
                 if let Ok(below) = candidate.strip_prefix(&root.path) {
                     push_names(below, ahead);
-                    return Ok(Location { root: &root.folder, root_path: &root.path, path: PathBuf::new() });
+                    return Ok(Location {
+                        root: &root.folder,
+                        root_path: &root.path,
+                        path: PathBuf::new(),
+                    });
                 }
             }
         }
@@ -190,7 +215,12 @@ impl View {
 }
 
 fn push_names(path: &Path, ahead: &mut Vec<PathBuf>) {
-    ahead.extend(path.iter().rev().filter(|name| *name != ".").map(PathBuf::from));
+    ahead.extend(
+        path.iter()
+            .rev()
+            .filter(|name| *name != ".")
+            .map(PathBuf::from),
+    );
 }
 
 fn without_alias(path: &Path) -> PathBuf {
@@ -201,13 +231,18 @@ fn without_alias(path: &Path) -> PathBuf {
 }
 
 fn is_open_to_owner(location: &Location<'_>, action: &Action) -> bool {
-    let Ok(root) = location.root.dir_metadata() else { return false };
+    let Ok(root) = location.root.dir_metadata() else {
+        return false;
+    };
     let is_open = |metadata: &Metadata| {
         let write = if action.only_reads() { 0 } else { 0o200 };
         let enter = if metadata.is_dir() { 0o100 } else { 0 };
         let needed = 0o400 | write | enter;
         metadata.uid() == root.uid() && metadata.mode() & needed == needed
     };
-    let mut existing = location.path.ancestors().filter_map(|path| location.root.symlink_metadata(path).ok());
+    let mut existing = location
+        .path
+        .ancestors()
+        .filter_map(|path| location.root.symlink_metadata(path).ok());
     is_open(&root) && existing.all(|metadata| is_open(&metadata))
 }

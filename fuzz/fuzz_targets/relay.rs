@@ -7,9 +7,12 @@ use napbox_protocol::mux::{self, End};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut peer, trunk) = UnixStream::pair().unwrap();
-    peer.write_all(bytes).and_then(|()| peer.shutdown(Shutdown::Write)).unwrap();
+    peer.write_all(bytes)
+        .and_then(|()| peer.shutdown(Shutdown::Write))
+        .unwrap();
     trunk.set_nonblocking(true).unwrap();
     let far_ends = RefCell::new(Vec::new());
-    let connect = || UnixStream::pair().map(|(near, far)| (near, far_ends.borrow_mut().push(far)).0);
+    let connect =
+        || UnixStream::pair().map(|(near, far)| (near, far_ends.borrow_mut().push(far)).0);
     assert!(mux::run(&trunk, &trunk, &End::Callee(&connect)).is_err());
 });

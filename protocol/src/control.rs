@@ -1,4 +1,5 @@
-//! The control folder, where the watchdog keeps what has to outlast it. The workload cannot reach it.
+//! The control folder, where the watchdog keeps what has to outlast it. The workload cannot reach
+//! it.
 
 use std::{
     fs,
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{frame, messages::StopReason};
 
-/// The uid and gid of the watchdog. Debian and systemd leave it unassigned, and it fits a rootless engine's range.
+/// The uid and gid of the watchdog. Debian and systemd leave it unassigned, and it fits a rootless
+/// engine's range.
 pub const WATCHDOG_ID: u32 = 65123;
 /// A tmpfs in the container that only the watchdog's uid can enter.
 pub const GATE: &str = "/.napbox/gate";
@@ -84,14 +86,17 @@ pub const PROXY: &str = "proxy";
 /// In [`PROXY`]: the proxy exits when the one connection to this socket closes.
 pub const LIFELINE: &str = "lifeline";
 
-/// Opens a file of a control folder. A guest's kernel can write there, so the file may be a symlink or a FIFO,
-/// and its folder a symlink.
+/// Opens a file of a control folder. A guest's kernel can write there, so the file may be a symlink
+/// or a FIFO, and its folder a symlink.
 pub fn open(path: &Path) -> io::Result<fs::File> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
-    let folder =
-        rustix::fs::open(parent, OFlags::NOFOLLOW | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let folder = rustix::fs::open(
+        parent,
+        OFlags::NOFOLLOW | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(openat(folder, name, flags, Mode::empty())?.into())
 }
@@ -99,21 +104,38 @@ pub fn open(path: &Path) -> io::Result<fs::File> {
 /// Reads a file of a control folder, however huge it has been made.
 pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     let mut bytes = Vec::new();
-    open(path)?.take(frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes)?;
+    open(path)?
+        .take(frame::MAX_PAYLOAD as u64)
+        .read_to_end(&mut bytes)?;
     frame::decode(&bytes)
 }
 
-/// Replaces a file in one step, readable by its owner and the folder's group. Each file has one writer at a time.
+/// Replaces a file in one step, readable by its owner and the folder's group. Each file has one
+/// writer at a time.
 ///
-/// On a full disk it is written over the blocks that it has, or had before [`set_aside`], if it fits them.
+/// On a full disk it is written over the blocks that it has, or had before [`set_aside`], if it
+/// fits them.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = path.with_extension("new");
     let _ = fs::remove_file(&draft);
-    let Err(error) = write_new(&draft, bytes).and_then(|()| fs::rename(&draft, path)) else { return Ok(()) };
+    let Err(error) = write_new(&draft, bytes).and_then(|()| fs::rename(&draft, path)) else {
+        return Ok(());
+    };
     let _ = fs::remove_file(&draft);
-    let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-    let old = if path.exists() { path.to_owned() } else { path.with_extension("old") };
-    if is_full && overwrite(&old, bytes).is_ok() { fs::rename(old, path) } else { Err(error) }
+    let is_full = matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    );
+    let old = if path.exists() {
+        path.to_owned()
+    } else {
+        path.with_extension("old")
+    };
+    if is_full && overwrite(&old, bytes).is_ok() {
+        fs::rename(old, path)
+    } else {
+        Err(error)
+    }
 }
 
 /// Makes a file count as missing, and keeps its blocks for its successor.

@@ -1,8 +1,8 @@
 //! File calls, which [`crate::messages::Request::Files`] hands to a child of the watchdog's.
 //!
-//! The client sends one [`Operation`]. If that takes input, [`Tag::Stdin`] frames follow, and then an
-//! empty one. The child answers with [`FileReply`] messages and [`Tag::Stdout`] frames, and ends with
-//! `Done` or `Failed`, which may come before all the input has been read.
+//! The client sends one [`Operation`]. If that takes input, [`Tag::Stdin`] frames follow, and then
+//! an empty one. The child answers with [`FileReply`] messages and [`Tag::Stdout`] frames, and ends
+//! with `Done` or `Failed`, which may come before all the input has been read.
 //!
 //! [`Tag::Stdin`]: crate::frame::Tag::Stdin
 //! [`Tag::Stdout`]: crate::frame::Tag::Stdout
@@ -117,7 +117,10 @@ impl Action {
 
     /// Whether it leaves the files as they are.
     pub fn only_reads(&self) -> bool {
-        matches!(self, Self::Read { .. } | Self::Stat | Self::List { .. } | Self::Pack { .. })
+        matches!(
+            self,
+            Self::Read { .. } | Self::Stat | Self::List { .. } | Self::Pack { .. }
+        )
     }
 }
 
@@ -190,7 +193,10 @@ const KINDS: [io::ErrorKind; 15] = [
 impl From<io::Error> for FileError {
     fn from(error: io::Error) -> Self {
         let kind = (0..).zip(KINDS).find(|(_, kind)| *kind == error.kind());
-        Self { kind: kind.map_or(0, |(position, _)| position), message: error.to_string() }
+        Self {
+            kind: kind.map_or(0, |(position, _)| position),
+            message: error.to_string(),
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
 /// Bytes before a frame's payload.
 pub const HEADER_LEN: usize = 5;
-/// The largest payload that either end accepts. It is above the kernel's limit on arguments plus environment.
+/// The largest payload that either end accepts. It is above the kernel's limit on arguments plus
+/// environment.
 pub const MAX_PAYLOAD: usize = 8 << 20;
 /// How many bytes of a stream go into one frame.
 pub const CHUNK: usize = 256 << 10;
@@ -32,10 +33,15 @@ pub fn header(tag: Tag, len: usize) -> [u8; HEADER_LEN] {
 
 /// The tag and payload length in a header. Refuses unknown tags and lengths past [`MAX_PAYLOAD`].
 pub fn parse_header([tag, len @ ..]: [u8; HEADER_LEN]) -> io::Result<(Tag, usize)> {
-    let tag = [Tag::Message, Tag::Stdout, Tag::Stderr, Tag::Stdin].get(usize::from(tag)).copied();
+    let tag = [Tag::Message, Tag::Stdout, Tag::Stderr, Tag::Stdin]
+        .get(usize::from(tag))
+        .copied();
     match (tag, u32::from_le_bytes(len) as usize) {
         (Some(tag), len @ ..=MAX_PAYLOAD) => Ok((tag, len)),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "malformed or oversized frame")),
+        _ => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "malformed or oversized frame",
+        )),
     }
 }
 
@@ -49,9 +55,11 @@ pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> io::Result<T> {
     postcard::from_bytes(payload).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
-/// Reads a field that was added at the very end of a message or a file. Earlier writers stop short of it, and
-/// earlier readers never get that far.
-pub fn added<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {
+/// Reads a field that was added at the very end of a message or a file. Earlier writers stop short
+/// of it, and earlier readers never get that far.
+pub fn added<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    source: D,
+) -> Result<T, D::Error> {
     Ok(T::deserialize(source).unwrap_or_default())
 }
 
@@ -65,7 +73,9 @@ pub mod nested {
     }
 
     /// For `#[serde(with)]`.
-    pub fn deserialize<'de, D: Deserializer<'de>, T: de::DeserializeOwned>(source: D) -> Result<T, D::Error> {
+    pub fn deserialize<'de, D: Deserializer<'de>, T: de::DeserializeOwned>(
+        source: D,
+    ) -> Result<T, D::Error> {
         super::decode(<&[u8]>::deserialize(source)?).map_err(de::Error::custom)
     }
 }
@@ -86,25 +96,35 @@ pub fn read(mut source: impl Read, payload: &mut Vec<u8>) -> io::Result<Tag> {
     Ok(tag)
 }
 
-/// Assembles frames from a non-blocking reader. It never reads past a frame's end, so the connection can
-/// change hands between frames.
+/// Assembles frames from a non-blocking reader. It never reads past a frame's end, so the
+/// connection can change hands between frames.
 #[derive(Debug, Default)]
 pub struct Inbox {
     partial: Vec<u8>,
 }
 
 impl Inbox {
-    /// The next frame, or `None` if the reader would block first. The end of the stream is an error.
+    /// The next frame, or `None` if the reader would block first. The end of the stream is an
+    /// error.
     pub fn read(&mut self, mut source: impl Read) -> io::Result<Option<(Tag, Vec<u8>)>> {
         loop {
-            let header = self.partial.first_chunk().copied().map(parse_header).transpose()?;
+            let header = self
+                .partial
+                .first_chunk()
+                .copied()
+                .map(parse_header)
+                .transpose()?;
             let missing = HEADER_LEN + header.map_or(0, |(_, len)| len) - self.partial.len();
             if let (Some((tag, _)), 0) = (header, missing) {
                 self.partial.drain(..HEADER_LEN);
                 return Ok(Some((tag, std::mem::take(&mut self.partial))));
             }
             self.partial.reserve(missing.min(CHUNK));
-            match source.by_ref().take(missing as u64).read_to_end(&mut self.partial) {
+            match source
+                .by_ref()
+                .take(missing as u64)
+                .read_to_end(&mut self.partial)
+            {
                 Ok(read) if read < missing => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -156,7 +176,9 @@ mod tests {
 
     #[test]
     fn an_oversized_frame_is_refused_by_its_header() {
-        let error = Inbox::default().read(&header(Tag::Message, MAX_PAYLOAD + 1)[..]).unwrap_err();
+        let error = Inbox::default()
+            .read(&header(Tag::Message, MAX_PAYLOAD + 1)[..])
+            .unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     }
 }

@@ -75,7 +75,11 @@ impl Entry {
             let dropped = bytes.len().saturating_sub(room);
             bytes.drain(..dropped);
             self.offset += dropped as u64;
-            room = if dropped > 0 { 0 } else { room.saturating_sub(bytes.len() + 2) };
+            room = if dropped > 0 {
+                0
+            } else {
+                room.saturating_sub(bytes.len() + 2)
+            };
         }
         self.output.retain(|(_, bytes)| !bytes.is_empty());
     }
@@ -95,15 +99,25 @@ pub fn find(control: &Path, query: Query) -> Vec<Entry> {
     match query {
         Query::One(id) => Entry::load(control, id).into_iter().collect(),
         Query::All => {
-            let entries = ids(control).into_iter().filter_map(|id| Entry::load(control, id).ok());
-            entries.map(|entry| Entry { output: Vec::new(), ..entry }).collect()
+            let entries = ids(control)
+                .into_iter()
+                .filter_map(|id| Entry::load(control, id).ok());
+            entries
+                .map(|entry| Entry {
+                    output: Vec::new(),
+                    ..entry
+                })
+                .collect()
         }
     }
 }
 
 /// The ids that have an entry, the most recently written first.
 fn ids(control: &Path) -> Vec<CommandId> {
-    let files = fs::read_dir(control.join(FOLDER)).into_iter().flatten().flatten();
+    let files = fs::read_dir(control.join(FOLDER))
+        .into_iter()
+        .flatten()
+        .flatten();
     let mut dated: Vec<_> = files
         .filter_map(|file| {
             let id = CommandId::from_str_radix(file.file_name().to_str()?, 16).ok()?;
@@ -116,7 +130,11 @@ fn ids(control: &Path) -> Vec<CommandId> {
 
 /// Removes all but the latest [`KEPT`] entries of commands that are not running.
 pub fn prune(control: &Path, running: impl Fn(CommandId) -> bool) {
-    for id in ids(control).into_iter().filter(|id| !running(*id)).skip(KEPT) {
+    for id in ids(control)
+        .into_iter()
+        .filter(|id| !running(*id))
+        .skip(KEPT)
+    {
         let _ = fs::remove_file(path(control, id));
     }
 }

@@ -1,8 +1,8 @@
 //! The messages. A connection opens with `(VERSION, Request)`; what follows depends on the request.
 //!
 //! postcard encodes variants and fields by position. So within a version a message grows only by a
-//! variant at its end, to which an older watchdog answers [`Reply::Unsupported`], or by a field that
-//! is [`crate::frame::added`] at the very end.
+//! variant at its end, to which an older watchdog answers [`Reply::Unsupported`], or by a field
+//! that is [`crate::frame::added`] at the very end.
 
 use std::{fmt, time::Duration};
 
@@ -24,26 +24,29 @@ pub type CommandId = u32;
 pub enum Request {
     /// Answered by [`Reply::Status`]. It is not activity.
     Status,
-    /// Answered by [`Reply::Stopping`] and, at PID 1's exit, the end of the stream; or by [`Reply::Status`]
-    /// if the condition does not hold.
+    /// Answered by [`Reply::Stopping`] and, at PID 1's exit, the end of the stream; or by
+    /// [`Reply::Status`] if the condition does not hold.
     Stop(When),
     /// Restarts the idle clock. Answered by [`Reply::Status`].
     Touch,
     /// Replaces the settings, and restarts the idle clock. Answered by [`Reply::Configured`]. Until
     /// the first, the deadlines of the watchdog's arguments hold, and it takes no work.
     Configure(Box<Settings>),
-    /// Answered by [`Reply::Accepted`]. Nothing runs until the client then sends [`Input::Launch`], so a
-    /// connection that ends sooner can safely be tried again.
+    /// Answered by [`Reply::Accepted`]. Nothing runs until the client then sends [`Input::Launch`],
+    /// so a connection that ends sooner can safely be tried again.
     Exec(CommandInfo),
-    /// Reads a command's output. Answered by [`Reply::Started`], output, and [`Reply::Exited`] or [`Reply::Done`].
+    /// Reads a command's output. Answered by [`Reply::Started`], output, and [`Reply::Exited`] or
+    /// [`Reply::Done`].
     Watch(Watch),
     /// Signals a command's whole tree. With no signal, kills it and reports it as cancelled.
     Kill(CommandId, Option<i32>),
     /// Connects to a loopback port. After [`Reply::Done`] the connection carries raw bytes.
     Connect(u16),
-    /// Holds every process still for as long as the connection lasts. Answered by [`Reply::Done`] once they are.
+    /// Holds every process still for as long as the connection lasts. Answered by [`Reply::Done`]
+    /// once they are.
     Freeze,
-    /// Takes a spare for as long as the connection lasts. Answered by [`Reply::Done`] or [`Reply::Taken`].
+    /// Takes a spare for as long as the connection lasts. Answered by [`Reply::Done`] or
+    /// [`Reply::Taken`].
     Claim {
         /// Set by the spare's creator, who is served before anyone else.
         creator: bool,
@@ -61,8 +64,8 @@ pub enum Request {
 }
 
 impl Request {
-    /// Whether it has had the same bytes and meaning since version 1. These are what it takes to see
-    /// the work of an older watchdog to its end.
+    /// Whether it has had the same bytes and meaning since version 1. These are what it takes to
+    /// see the work of an older watchdog to its end.
     pub fn is_in_every_version(&self) -> bool {
         matches!(
             self,
@@ -208,7 +211,8 @@ pub struct Launch {
     pub report: bool,
 }
 
-/// A descriptor whose contents come back as [`Exit::report`]. It is high, so that scripts do not reuse it.
+/// A descriptor whose contents come back as [`Exit::report`]. It is high, so that scripts do not
+/// reuse it.
 pub const REPORT_FD: i32 = 199;
 
 /// How much of a report comes back.
@@ -358,11 +362,21 @@ mod tests {
         assert_eq!(encode(&(1u16, Request::Status)), [1, 0]);
         assert_eq!(encode(&(1u16, Request::Stop(When::NotBusy))), [1, 1, 1]);
         assert_eq!(encode(&Request::Touch), [2]);
-        assert_eq!(encode(&Request::Watch(Watch { id: 7, offset: 8, follow: true })), [5, 7, 8, 1]);
+        assert_eq!(
+            encode(&Request::Watch(Watch {
+                id: 7,
+                offset: 8,
+                follow: true
+            })),
+            [5, 7, 8, 1]
+        );
         assert_eq!(encode(&Request::Kill(7, None)), [6, 7, 0]);
         assert_eq!(encode(&Request::Connect(80)), [7, 80]);
         assert_eq!(encode(&Request::Freeze), [8]);
-        assert_eq!(frame::decode::<Reply>(&[0; 8]).unwrap(), Reply::Status(Status::default()));
+        assert_eq!(
+            frame::decode::<Reply>(&[0; 8]).unwrap(),
+            Reply::Status(Status::default())
+        );
         assert_eq!(encode(&Reply::Stopping), [1]);
         assert_eq!(encode(&Reply::Unsupported), [2]);
     }

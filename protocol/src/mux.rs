@@ -1,9 +1,10 @@
 //! The relay: many connections over one byte stream, the trunk. Both of its ends run this loop.
 //!
-//! Each channel may have [`WINDOW`] bytes in flight, so a stalled reader holds up nobody else and memory is bounded.
+//! Each channel may have [`WINDOW`] bytes in flight, so a stalled reader holds up nobody else and
+//! memory is bounded.
 //!
-//! A trunk that crosses a network can die without a word. So while any channel is open the caller may
-//! send a heartbeat, and either end gives up on a trunk that has then been silent for too long.
+//! A trunk that crosses a network can die without a word. So while any channel is open the caller
+//! may send a heartbeat, and either end gives up on a trunk that has then been silent for too long.
 
 use std::{
     collections::BTreeMap,
@@ -108,7 +109,14 @@ pub fn run(mut source: impl Read + AsFd, sink: impl AsFd, end: &End<'_>) -> io::
         let patience = mux.beat(end)?;
         let mut poller = Poller::default();
         poller.readable(Some(&source), Ready::Source);
-        poller.watch(&mux.sink, Interest { read: false, write: !mux.outbox.is_empty() }, Ready::Sink);
+        poller.watch(
+            &mux.sink,
+            Interest {
+                read: false,
+                write: !mux.outbox.is_empty(),
+            },
+            Ready::Sink,
+        );
         if let End::Caller { bell, .. } = end {
             poller.readable(Some(bell), Ready::Bell);
         }
@@ -116,7 +124,11 @@ pub fn run(mut source: impl Read + AsFd, sink: impl AsFd, end: &End<'_>) -> io::
             let read = channel.reading && channel.credit > 0 && mux.outbox.is_empty();
             let write = !channel.outbox.is_empty();
             if read || write || !channel.reading {
-                poller.watch(&channel.socket, Interest { read, write }, Ready::Channel(*id));
+                poller.watch(
+                    &channel.socket,
+                    Interest { read, write },
+                    Ready::Channel(*id),
+                );
             }
         }
         for Event { token, hung_up } in poller.wait(patience) {
@@ -146,8 +158,8 @@ pub fn run(mut source: impl Read + AsFd, sink: impl AsFd, end: &End<'_>) -> io::
 }
 
 impl<W: AsFd> Mux<W> {
-    /// Keeps the heartbeat, and returns the time until it is next due. Beats are counted, not timed,
-    /// so that an end that was itself suspended does not blame the other.
+    /// Keeps the heartbeat, and returns the time until it is next due. Beats are counted, not
+    /// timed, so that an end that was itself suspended does not blame the other.
     fn beat(&mut self, end: &End<'_>) -> io::Result<Option<Duration>> {
         let Some(interval) = self.heartbeat.filter(|_| !self.channels.is_empty()) else {
             return Ok(None);
@@ -175,13 +187,23 @@ impl<W: AsFd> Mux<W> {
         if self.outbox.len() > MAX_BACKLOG {
             return Err(io::Error::other("the other end sends and does not read"));
         }
-        self.outbox.send(&self.sink, &[], &frame::message(&(id, packet)))
+        self.outbox
+            .send(&self.sink, &[], &frame::message(&(id, packet)))
     }
 
     fn add(&mut self, id: u64, socket: UnixStream) -> io::Result<()> {
         socket.set_nonblocking(true)?;
         let outbox = Outbox::default();
-        self.channels.insert(id, Channel { socket, outbox, credit: WINDOW, reading: true, closing: None });
+        self.channels.insert(
+            id,
+            Channel {
+                socket,
+                outbox,
+                credit: WINDOW,
+                reading: true,
+                closing: None,
+            },
+        );
         Ok(())
     }
 
@@ -197,7 +219,9 @@ impl<W: AsFd> Mux<W> {
             }
             _ => {}
         }
-        let Some(channel) = self.channels.get_mut(&id) else { return Ok(()) };
+        let Some(channel) = self.channels.get_mut(&id) else {
+            return Ok(());
+        };
         let mut delivered = 0;
         match packet {
             Packet::Data(bytes) if channel.outbox.len() + bytes.len() <= WINDOW => {
@@ -209,7 +233,9 @@ impl<W: AsFd> Mux<W> {
             Packet::Data(_) | Packet::Open | Packet::Ping(_) | Packet::Pong => {
                 return Err(io::ErrorKind::InvalidData.into());
             }
-            Packet::Credit(bytes) => channel.credit = channel.credit.saturating_add(bytes).min(WINDOW),
+            Packet::Credit(bytes) => {
+                channel.credit = channel.credit.saturating_add(bytes).min(WINDOW)
+            }
             Packet::Finish => channel.closing = Some(Shutdown::Write),
             Packet::Close => {
                 channel.closing = Some(Shutdown::Both);
@@ -219,26 +245,40 @@ impl<W: AsFd> Mux<W> {
         self.settle(id, delivered)
     }
 
-    /// Returns credit for `delivered` bytes, and passes on an end of stream that was waiting behind them.
+    /// Returns credit for `delivered` bytes, and passes on an end of stream that was waiting behind
+    /// them.
     fn settle(&mut self, id: u64, delivered: usize) -> io::Result<()> {
-        if let Some(channel) = self.channels.get_mut(&id).filter(|channel| channel.outbox.is_empty()) {
+        if let Some(channel) = self
+            .channels
+            .get_mut(&id)
+            .filter(|channel| channel.outbox.is_empty())
+        {
             match channel.closing.take() {
                 Some(Shutdown::Both) => drop(self.channels.remove(&id)),
                 Some(how) => drop(channel.socket.shutdown(how)),
                 None => {}
             }
         }
-        if delivered > 0 { self.send(id, &Packet::Credit(delivered)) } else { Ok(()) }
+        if delivered > 0 {
+            self.send(id, &Packet::Credit(delivered))
+        } else {
+            Ok(())
+        }
     }
 
     fn pump(&mut self, id: u64, hung_up: bool, buffer: &mut [u8]) -> io::Result<()> {
-        let Some(channel) = self.channels.get_mut(&id) else { return Ok(()) };
+        let Some(channel) = self.channels.get_mut(&id) else {
+            return Ok(());
+        };
         let delivered = channel
             .outbox
             .flush(&channel.socket)
             .unwrap_or_else(|_| std::mem::take(&mut channel.outbox).len());
         if channel.reading && channel.credit > 0 {
-            match channel.socket.read(&mut buffer[..channel.credit.min(CHUNK)]) {
+            match channel
+                .socket
+                .read(&mut buffer[..channel.credit.min(CHUNK)])
+            {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(0) | Err(_) => {
                     channel.reading = false;
@@ -272,8 +312,15 @@ mod tests {
         let (_ours, theirs) = UnixStream::pair().unwrap();
         open.send(theirs).unwrap();
         ring.write_all(&[0]).unwrap();
-        let end = End::Caller { sockets, bell, heartbeat: Some(Duration::from_millis(5)) };
-        assert_eq!(run(&near, &near, &end).unwrap_err().kind(), io::ErrorKind::TimedOut);
+        let end = End::Caller {
+            sockets,
+            bell,
+            heartbeat: Some(Duration::from_millis(5)),
+        };
+        assert_eq!(
+            run(&near, &near, &end).unwrap_err().kind(),
+            io::ErrorKind::TimedOut
+        );
     }
 
     #[test]
@@ -283,7 +330,17 @@ mod tests {
         far.set_nonblocking(true).unwrap();
         let (open, sockets) = mpsc::channel();
         let (mut ring, bell) = UnixStream::pair().unwrap();
-        thread::spawn(move || run(&near, &near, &End::Caller { sockets, bell, heartbeat: None }));
+        thread::spawn(move || {
+            run(
+                &near,
+                &near,
+                &End::Caller {
+                    sockets,
+                    bell,
+                    heartbeat: None,
+                },
+            )
+        });
         let echo = || {
             let (ours, theirs) = UnixStream::pair()?;
             thread::spawn(move || io::copy(&mut &theirs, &mut &theirs));
@@ -297,7 +354,11 @@ mod tests {
             ring.write_all(&[0]).unwrap();
             let mut writer = ours.try_clone().unwrap();
             let data = data.clone();
-            thread::spawn(move || writer.write_all(&data).and_then(|()| writer.shutdown(Shutdown::Write)));
+            thread::spawn(move || {
+                writer
+                    .write_all(&data)
+                    .and_then(|()| writer.shutdown(Shutdown::Write))
+            });
             ours
         };
         let stalled = send();

@@ -7,7 +7,8 @@ use std::{
 
 use rustix::io::Errno;
 
-/// What a non-blocking descriptor has not taken yet. Callers bound it by pausing their source until it is empty.
+/// What a non-blocking descriptor has not taken yet. Callers bound it by pausing their source until
+/// it is empty.
 #[derive(Debug, Default)]
 pub struct Outbox {
     bytes: Vec<u8>,
@@ -20,11 +21,18 @@ impl Outbox {
         self.bytes.is_empty()
     }
 
-    /// Writes `head` and `body` straight from the caller's memory, and copies only what does not fit.
+    /// Writes `head` and `body` straight from the caller's memory, and copies only what does not
+    /// fit.
     pub fn send(&mut self, sink: impl AsFd, head: &[u8], body: &[u8]) -> io::Result<()> {
-        let written = if self.is_empty() { write(sink, head, body)? } else { 0 };
-        self.bytes.extend_from_slice(&head[written.min(head.len())..]);
-        self.bytes.extend_from_slice(&body[written.saturating_sub(head.len())..]);
+        let written = if self.is_empty() {
+            write(sink, head, body)?
+        } else {
+            0
+        };
+        self.bytes
+            .extend_from_slice(&head[written.min(head.len())..]);
+        self.bytes
+            .extend_from_slice(&body[written.saturating_sub(head.len())..]);
         Ok(())
     }
 

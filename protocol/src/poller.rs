@@ -15,9 +15,15 @@ pub struct Interest {
 
 impl Interest {
     /// Only that it hangs up.
-    pub const HANG_UP: Self = Self { read: false, write: false };
+    pub const HANG_UP: Self = Self {
+        read: false,
+        write: false,
+    };
     /// That it can be written.
-    pub const WRITE: Self = Self { read: false, write: true };
+    pub const WRITE: Self = Self {
+        read: false,
+        write: true,
+    };
 }
 
 /// A descriptor that is ready.
@@ -37,7 +43,10 @@ pub struct Poller<'fd, T> {
 
 impl<T> Default for Poller<'_, T> {
     fn default() -> Self {
-        Self { fds: Vec::new(), tokens: Vec::new() }
+        Self {
+            fds: Vec::new(),
+            tokens: Vec::new(),
+        }
     }
 }
 
@@ -54,7 +63,14 @@ impl<'fd, T> Poller<'fd, T> {
     /// Wakes when `fd`, if there is one, can be read.
     pub fn readable(&mut self, fd: Option<&'fd impl AsFd>, token: T) {
         if let Some(fd) = fd {
-            self.watch(fd, Interest { read: true, write: false }, token);
+            self.watch(
+                fd,
+                Interest {
+                    read: true,
+                    write: false,
+                },
+                token,
+            );
         }
     }
 
@@ -63,10 +79,16 @@ impl<'fd, T> Poller<'fd, T> {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         // An interrupted or failed round reports nothing, and the caller's loop starts the next.
         let _ = poll(&mut self.fds, timeout.as_ref());
-        let events = self.tokens.into_iter().zip(self.fds.iter().map(PollFd::revents));
+        let events = self
+            .tokens
+            .into_iter()
+            .zip(self.fds.iter().map(PollFd::revents));
         events
             .filter(|(_, flags)| !flags.is_empty())
-            .map(|(token, flags)| Event { token, hung_up: flags.intersects(PollFlags::HUP | PollFlags::ERR) })
+            .map(|(token, flags)| Event {
+                token,
+                hung_up: flags.intersects(PollFlags::HUP | PollFlags::ERR),
+            })
             .collect()
     }
 }

@@ -99,7 +99,11 @@ pub struct User {
 
 impl From<Ids> for User {
     fn from(Ids { uid, gid }: Ids) -> Self {
-        Self { uid, gid, ..Self::default() }
+        Self {
+            uid,
+            gid,
+            ..Self::default()
+        }
     }
 }
 

@@ -15,7 +15,8 @@ pub const REFUSED: &str = "refused";
 pub const PRIVATE: &str = "/private";
 /// In [`PRIVATE`]: the [`Config`] as JSON. The proxy deletes it once it has read it.
 pub const CONFIG: &str = "config.json";
-/// In [`PRIVATE`]: the certificate that the sandbox has to trust, if the proxy opens TLS for any host.
+/// In [`PRIVATE`]: the certificate that the sandbox has to trust, if the proxy opens TLS for any
+/// host.
 pub const AUTHORITY: &str = "authority.pem";
 
 /// All that the proxy knows.
@@ -58,7 +59,8 @@ pub struct Origin {
 pub struct Credential {
     /// The only origin that it is sent to.
     pub origin: Origin,
-    /// Where an origin has several, a request gets the one with the longest prefix of its path, or else the first.
+    /// Where an origin has several, a request gets the one with the longest prefix of its path, or
+    /// else the first.
     pub path: String,
     /// The value of `Authorization`.
     pub authorization: Secret,
@@ -69,15 +71,22 @@ pub struct Credential {
 impl Config {
     /// Whether requests to `origin` have to be seen in the clear.
     pub fn has_credential(&self, origin: &Origin) -> bool {
-        self.credentials.iter().any(|credential| credential.origin == *origin)
+        self.credentials
+            .iter()
+            .any(|credential| credential.origin == *origin)
     }
 
     /// The credential for one request.
     pub fn credential(&self, origin: &Origin, method: &str, path: &str) -> Option<&Credential> {
         let is_read = matches!(method, "GET" | "HEAD");
-        let mut usable =
-            self.credentials.iter().filter(|it| it.origin == *origin && (is_read || !it.read_only));
-        let closest = usable.clone().filter(|it| path.starts_with(&it.path)).max_by_key(|it| it.path.len());
+        let mut usable = self
+            .credentials
+            .iter()
+            .filter(|it| it.origin == *origin && (is_read || !it.read_only));
+        let closest = usable
+            .clone()
+            .filter(|it| path.starts_with(&it.path))
+            .max_by_key(|it| it.path.len());
         closest.or_else(|| usable.next())
     }
 }
@@ -97,7 +106,10 @@ mod tests {
     use super::*;
 
     fn origin(tls: bool, authority: &str) -> Origin {
-        Origin { tls, endpoint: Endpoint::parse(authority, 443).unwrap() }
+        Origin {
+            tls,
+            endpoint: Endpoint::parse(authority, 443).unwrap(),
+        }
     }
 
     #[test]
@@ -108,16 +120,29 @@ mod tests {
             authorization: Secret(path.into()),
             read_only: true,
         };
-        let config =
-            Config { credentials: vec![credential("/a/"), credential("/a/b/")], ..Config::default() };
-        let chosen =
-            |origin, method, path| config.credential(&origin, method, path).map(|it| it.path.clone());
-        assert_eq!(chosen(origin(true, "INDEX.test."), "GET", "/a/b/c").unwrap(), "/a/b/");
-        assert_eq!(chosen(origin(true, "index.test"), "HEAD", "/files/c").unwrap(), "/a/");
+        let config = Config {
+            credentials: vec![credential("/a/"), credential("/a/b/")],
+            ..Config::default()
+        };
+        let chosen = |origin, method, path| {
+            config
+                .credential(&origin, method, path)
+                .map(|it| it.path.clone())
+        };
+        assert_eq!(
+            chosen(origin(true, "INDEX.test."), "GET", "/a/b/c").unwrap(),
+            "/a/b/"
+        );
+        assert_eq!(
+            chosen(origin(true, "index.test"), "HEAD", "/files/c").unwrap(),
+            "/a/"
+        );
         assert_eq!(chosen(origin(true, "index.test"), "PUT", "/a/c"), None);
-        for other in
-            [origin(false, "index.test"), origin(true, "index.test:444"), origin(true, "a.index.test")]
-        {
+        for other in [
+            origin(false, "index.test"),
+            origin(true, "index.test:444"),
+            origin(true, "a.index.test"),
+        ] {
             assert_eq!(chosen(other, "GET", "/a/c"), None);
         }
     }

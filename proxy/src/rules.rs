@@ -32,7 +32,10 @@ impl Endpoint {
     /// Reads `host` or `host:port`.
     pub fn parse(text: &str, usual_port: u16) -> Option<Self> {
         let (host, port) = Host::with_port(text)?;
-        Some(Self { host, port: port.unwrap_or(usual_port) })
+        Some(Self {
+            host,
+            port: port.unwrap_or(usual_port),
+        })
     }
 }
 
@@ -52,7 +55,9 @@ impl Rules {
     pub fn permits_address(&self, address: IpAddr, port: u16) -> bool {
         let host = Host::Address(address.to_canonical());
         let lists = |rules: &[HostRule]| {
-            rules.iter().any(|rule| rule.address().is_some() && rule.matches(&host, port))
+            rules
+                .iter()
+                .any(|rule| rule.address().is_some() && rule.matches(&host, port))
         };
         (lists(&self.allow) || is_public(address)) && !lists(&self.deny)
     }
@@ -80,18 +85,28 @@ impl Host {
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(text);
         if let Ok(address) = bare.parse::<IpAddr>() {
             return Some(Self::Address(address.to_canonical()));
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let is_label = |label: &str| {
             (1..64).contains(&label.len())
-                && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+                && label
+                    .bytes()
+                    .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
         };
         // A resolver would read "0x7f.1" or "2130706433" as an address.
-        let numeric = name.rsplit('.').next()?.starts_with(|first: char| first.is_ascii_digit())
-            && name.bytes().all(|b| b.is_ascii_hexdigit() || b".x".contains(&b));
+        let numeric = name
+            .rsplit('.')
+            .next()?
+            .starts_with(|first: char| first.is_ascii_digit())
+            && name
+                .bytes()
+                .all(|b| b.is_ascii_hexdigit() || b".x".contains(&b));
         (name.len() < 254 && name.split('.').all(is_label) && !numeric).then_some(Self::Name(name))
     }
 }
@@ -115,7 +130,8 @@ impl fmt::Display for Host {
     }
 }
 
-/// A host name, `*.suffix`, `*` or an address, with an optional `:port`; or a `/regular expression/`.
+/// A host name, `*.suffix`, `*` or an address, with an optional `:port`; or a
+/// `/regular expression/`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostRule {
@@ -135,7 +151,11 @@ enum Pattern {
 impl HostRule {
     /// The address that it names, if it names just one.
     pub fn address(&self) -> Option<IpAddr> {
-        if let Pattern::Exactly(Host::Address(address)) = self.pattern { Some(address) } else { None }
+        if let Pattern::Exactly(Host::Address(address)) = self.pattern {
+            Some(address)
+        } else {
+            None
+        }
     }
     fn matches(&self, host: &Host, port: u16) -> bool {
         self.port.is_none_or(|only| only == port)
@@ -144,9 +164,9 @@ impl HostRule {
                 (Pattern::Regex(source), _) => {
                     regex(source).is_ok_and(|regex| regex.is_match(&host.to_string()))
                 }
-                (Pattern::Below(suffix), Host::Name(name)) => {
-                    name.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.'))
-                }
+                (Pattern::Below(suffix), Host::Name(name)) => name
+                    .strip_suffix(suffix)
+                    .is_some_and(|rest| rest.ends_with('.')),
                 (Pattern::Below(_), Host::Address(_)) => false,
                 (Pattern::Exactly(only), _) => only == host,
             }
@@ -154,15 +174,24 @@ impl HostRule {
 }
 
 fn regex(source: &str) -> Result<regex_lite::Regex, regex_lite::Error> {
-    regex_lite::RegexBuilder::new(source).case_insensitive(true).size_limit(1 << 18).build()
+    regex_lite::RegexBuilder::new(source)
+        .case_insensitive(true)
+        .size_limit(1 << 18)
+        .build()
 }
 
 impl FromStr for HostRule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if let Some(source) = text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
-            let rule = Self { pattern: Pattern::Regex(source.into()), port: None };
+        if let Some(source) = text
+            .strip_prefix('/')
+            .and_then(|rest| rest.strip_suffix('/'))
+        {
+            let rule = Self {
+                pattern: Pattern::Regex(source.into()),
+                port: None,
+            };
             return regex(source)
                 .map(|_| rule)
                 .map_err(|error| format!("{text} is not a regular expression: {error}"));
@@ -216,9 +245,17 @@ pub fn is_public(address: IpAddr) -> bool {
         IpAddr::V4(v4) => {
             let special = matches!(
                 v4.octets(),
-                [0 | 224.., ..] | [100, 64..128, ..] | [192, 0, 0, _] | [192, 88, 99, _] | [198, 18 | 19, ..]
+                [0 | 224.., ..]
+                    | [100, 64..128, ..]
+                    | [192, 0, 0, _]
+                    | [192, 88, 99, _]
+                    | [198, 18 | 19, ..]
             );
-            !(special || v4.is_private() || v4.is_loopback() || v4.is_link_local() || v4.is_documentation())
+            !(special
+                || v4.is_private()
+                || v4.is_loopback()
+                || v4.is_link_local()
+                || v4.is_documentation())
         }
         IpAddr::V6(v6) => match v6.segments() {
             // NAT64 leads to the IPv4 address in the last 32 bits.
@@ -239,11 +276,16 @@ mod tests {
 
     fn rules(allow: &[&str], deny: &[&str]) -> Rules {
         let parse = |list: &[&str]| list.iter().map(|rule| rule.parse().unwrap()).collect();
-        Rules { allow: parse(allow), deny: parse(deny), ..Rules::default() }
+        Rules {
+            allow: parse(allow),
+            deny: parse(deny),
+            ..Rules::default()
+        }
     }
 
     fn permits(rules: &Rules, target: &str) -> bool {
-        Host::with_port(target).is_some_and(|(host, port)| rules.permits(&host, port.unwrap_or(443)))
+        Host::with_port(target)
+            .is_some_and(|(host, port)| rules.permits(&host, port.unwrap_or(443)))
     }
 
     #[test]
@@ -258,7 +300,9 @@ mod tests {
             assert!(!permits(&list, target), "{target:?}");
         }
         assert!(!permits(&rules(&[], &[]), "ok.test"));
-        assert!(!permits(&rules(&["*"], &[]), "0x7f.1") && !permits(&rules(&["*"], &[]), "2130706433"));
+        assert!(
+            !permits(&rules(&["*"], &[]), "0x7f.1") && !permits(&rules(&["*"], &[]), "2130706433")
+        );
     }
 
     #[test]

@@ -21,18 +21,26 @@ fn copies_are_whole_and_independent_and_outlive_their_checkpoint() {
     let manifest = world.json("cat $NAPBOX_HOME/tags/saved/manifest.json");
     let image = manifest["image"]["id"].as_str().unwrap();
     assert_eq!(
-        world.ok(&format!("docker inspect -f '{{{{range .Config.Labels}}}}{{{{.}}}}{{{{end}}}}' {image}")),
+        world.ok(&format!(
+            "docker inspect -f '{{{{range .Config.Labels}}}}{{{{.}}}}{{{{end}}}}' {image}"
+        )),
         ""
     );
     assert!(
-        !world.ok(&format!("docker inspect {image}; grep -r hush $NAPBOX_HOME || true")).contains("hush")
+        !world
+            .ok(&format!(
+                "docker inspect {image}; grep -r hush $NAPBOX_HOME || true"
+            ))
+            .contains("hush")
     );
 
     world.ok("napbox fork job forked; napbox stop job; napbox fork job cold; napbox exec job 'echo changed | tee d/f ~/f /var/tmp/f'");
     world.ok("napbox sweep --workspaces-older-than 0s --packages-older-than 0s; napbox create restored --from saved; napbox checkpoint rm saved");
     for name in ["forked", "cold", "restored"] {
         assert_eq!(
-            world.ok(&format!("napbox stop {name} >/dev/null; napbox exec {name} {LOOK}")),
+            world.ok(&format!(
+                "napbox stop {name} >/dev/null; napbox exec {name} {LOOK}"
+            )),
             SEEN,
             "{name}"
         );
@@ -40,7 +48,13 @@ fn copies_are_whole_and_independent_and_outlive_their_checkpoint() {
     assert_eq!(world.outcome("create restored --runtime python"), "reused");
     world.fails("napbox fork job forked", 1, &["exists already"]);
     world.ok("napbox rm --all --yes; napbox sweep");
-    assert_eq!((world.leftovers(), world.sh(&format!("docker inspect {image}")).code), (String::new(), 1));
+    assert_eq!(
+        (
+            world.leftovers(),
+            world.sh(&format!("docker inspect {image}")).code
+        ),
+        (String::new(), 1)
+    );
 }
 
 #[test]
@@ -52,16 +66,28 @@ fn an_archive_restores_elsewhere_and_brings_no_more_access() {
     there.ok(&format!("tar xpf {}; sed -i '{widen}' manifest.json; grep -q /etc:/host manifest.json; tar cf b.tar manifest.json rootfs.tar files; {SEAL}", here.path("a.tar").display()));
     let spec = there.json("napbox checkpoint import b.tar --json")["spec"].clone();
     assert_eq!(
-        serde_json::json!([spec["network"], spec["mounts"], spec["user"], spec["lifetime"]]),
+        serde_json::json!([
+            spec["network"],
+            spec["mounts"],
+            spec["user"],
+            spec["lifetime"]
+        ]),
         serde_json::json!(["none", [], "sandbox", "1h"])
     );
     assert_eq!(
-        there.ok(&format!("napbox create copy --from saved >/dev/null; napbox exec copy {LOOK}")),
+        there.ok(&format!(
+            "napbox create copy --from saved >/dev/null; napbox exec copy {LOOK}"
+        )),
         SEEN
     );
-    there.fails("napbox checkpoint import b.tar", 1, &["tagged saved already"]);
+    there.fails(
+        "napbox checkpoint import b.tar",
+        1,
+        &["tagged saved already"],
+    );
     assert_eq!(
-        there.json("NAPBOX_ISOLATION=gvisor napbox checkpoint import b.tar --tag strict --json")["spec"]["isolation"],
+        there.json("NAPBOX_ISOLATION=gvisor napbox checkpoint import b.tar --tag strict --json")["spec"]
+            ["isolation"],
         "gvisor"
     );
 }
@@ -71,7 +97,8 @@ fn a_damaged_or_hostile_archive_is_refused_whole() {
     let world = World::with_job("");
     world.ok("napbox checkpoint create job saved; napbox checkpoint export saved a.tar; tar xf a.tar; mkdir outside; echo x >x");
     let before = world.leftovers();
-    let with = |extra: &str| format!("tar cf b.tar manifest.json rootfs.tar files; {extra}; {SEAL}");
+    let with =
+        |extra: &str| format!("tar cf b.tar manifest.json rootfs.tar files; {extra}; {SEAL}");
     let cases = [
         ("head -c 1000000 a.tar >b.tar".to_owned(), "not a whole"),
         ("tar cf b.tar manifest.json rootfs.tar files".into(), "cut short"),
@@ -86,8 +113,16 @@ fn a_damaged_or_hostile_archive_is_refused_whole() {
         ("sed -i 's/\"format\": 1/\"format\": 2/' manifest.json; tar cf b.tar manifest.json rootfs.tar end".into(), "format 2"),
     ];
     for (make, words) in cases {
-        world.fails(&format!("{make}; napbox checkpoint import b.tar --tag saved"), 1, &[words]);
-        assert_eq!((world.leftovers(), world.ok("ls outside")), (before.clone(), String::new()), "{make}");
+        world.fails(
+            &format!("{make}; napbox checkpoint import b.tar --tag saved"),
+            1,
+            &[words],
+        );
+        assert_eq!(
+            (world.leftovers(), world.ok("ls outside")),
+            (before.clone(), String::new()),
+            "{make}"
+        );
     }
 }
 
@@ -110,7 +145,12 @@ fn a_controller_that_dies_mid_checkpoint_thaws_the_workload_and_keeps_the_old_ta
     };
     let taker = world.spawn("exec napbox checkpoint create job saved --engine $PWD/engine");
     eventually("it is held still", || state() == "T");
-    assert_eq!(world.ok(&format!("docker inspect -f '{{{{.State.Paused}}}}' {container}")), "false");
+    assert_eq!(
+        world.ok(&format!(
+            "docker inspect -f '{{{{.State.Paused}}}}' {container}"
+        )),
+        "false"
+    );
     taker.signal(Signal::KILL);
     eventually("it runs again", || state() == "S");
     assert_eq!(world.ok("napbox sweep >&2; ls $NAPBOX_HOME/checkpoints | wc -l; napbox create copy --from saved >&2; napbox exec copy cat f"), "1\nold");
@@ -121,14 +161,21 @@ fn a_root_filesystem_that_the_engine_cannot_see_fails_loudly() {
     let world = World::with_job("--isolation gvisor");
     let hidden = || crate::mock::Meddle::Answer(crate::mock::response(404, ""));
     crate::mock::meddling_engine(&world.path("engine"), move |line| {
-        if line.contains("/archive") { hidden() } else { crate::mock::Meddle::Pass }
+        if line.contains("/archive") {
+            hidden()
+        } else {
+            crate::mock::Meddle::Pass
+        }
     });
     world.fails(
         "napbox checkpoint create job saved --engine $PWD/engine",
         1,
         &["hides the root filesystem", "--overlay2=none"],
     );
-    assert_eq!(world.json("napbox checkpoint ls --json"), serde_json::json!([]));
+    assert_eq!(
+        world.json("napbox checkpoint ls --json"),
+        serde_json::json!([])
+    );
 }
 
 #[test]
@@ -143,16 +190,24 @@ fn a_chain_of_checkpoints_never_runs_out_of_layers() {
         world.container("job")
     );
     assert!(world.ok(&layers).parse::<u32>().unwrap() < 10);
-    assert_eq!(world.ok("napbox exec job 'cat count /run/lock/kept; test -L /sandbox'"), "64\nroot");
+    assert_eq!(
+        world.ok("napbox exec job 'cat count /run/lock/kept; test -L /sandbox'"),
+        "64\nroot"
+    );
 }
 
 #[test]
 fn a_restore_waits_for_no_other_reader_and_replaces_a_busy_sandbox_by_force() {
     let world = World::with_job("");
     world.ok("napbox checkpoint create job saved; napbox exec job -d sleep 900");
-    let mut stalled = world.spawn("napbox checkpoint export saved - | { head -c 13; echo; sleep 900; }");
+    let mut stalled =
+        world.spawn("napbox checkpoint export saved - | { head -c 13; echo; sleep 900; }");
     assert_eq!(stalled.line(), "manifest.json");
-    world.fails("timeout 50 napbox create job --from saved --replace", 1, &["busy"]);
+    world.fails(
+        "timeout 50 napbox create job --from saved --replace",
+        1,
+        &["busy"],
+    );
     world.ok(
         "timeout 50 napbox create job --from saved --replace --force; timeout 50 napbox checkpoint rm saved",
     );
@@ -165,5 +220,9 @@ fn an_archive_for_another_processor_is_refused() {
     world.ok(r#"napbox checkpoint create job saved
         sed -i 's/"architecture": ".*"/"architecture": "riscv64"/' $NAPBOX_HOME/tags/saved/manifest.json
         napbox checkpoint export saved a.tar"#);
-    world.fails("napbox checkpoint import a.tar --tag other", 1, &["riscv64"]);
+    world.fails(
+        "napbox checkpoint import a.tar --tag other",
+        1,
+        &["riscv64"],
+    );
 }

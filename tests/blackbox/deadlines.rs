@@ -5,7 +5,10 @@ use napbox::Command;
 use crate::world::{World, eventually, pause, process_status};
 
 fn host_pid(world: &World) -> String {
-    world.ok(&format!("docker inspect -f '{{{{.State.Pid}}}}' {}", world.container("job")))
+    world.ok(&format!(
+        "docker inspect -f '{{{{.State.Pid}}}}' {}",
+        world.container("job")
+    ))
 }
 
 #[tokio::test]
@@ -46,18 +49,33 @@ fn an_idle_watchdog_is_small_and_does_not_wake() {
     pause(3000);
     assert_eq!(wakes(), before);
     assert!(process_status(&pid, "RssAnon") <= 256);
-    assert!(napbox::WATCHDOG.len() <= 800_000, "is Rust's musl target installed?");
-    assert!(!std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(".so"));
+    assert!(
+        napbox::WATCHDOG.len() <= 800_000,
+        "is Rust's musl target installed?"
+    );
+    assert!(
+        !std::fs::read_to_string(format!("/proc/{pid}/maps"))
+            .unwrap()
+            .contains(".so")
+    );
 }
 
 #[test]
 fn each_stop_signal_stops_it_without_waiting_for_the_grace() {
     let world = World::with_job("--grace 1h");
     for signal in ["TERM", "INT", "HUP"] {
-        world
-            .ok(&format!("napbox exec job -d sleep 900; docker kill -s {signal} {}", world.container("job")));
+        world.ok(&format!(
+            "napbox exec job -d sleep 900; docker kill -s {signal} {}",
+            world.container("job")
+        ));
         assert_eq!(world.stop_reason("job"), "requested");
-        assert_eq!(world.ok(&format!("timeout 50 docker wait {}", world.container("job"))), "0");
+        assert_eq!(
+            world.ok(&format!(
+                "timeout 50 docker wait {}",
+                world.container("job")
+            )),
+            "0"
+        );
     }
 }
 
@@ -78,7 +96,12 @@ fn a_container_thawed_past_its_deadline_stops() {
     let container = world.container("job");
     world.ok(&format!("docker pause {container}"));
     pause(3500);
-    assert!(world.info("job")["problem"].as_str().unwrap().contains("paused"));
+    assert!(
+        world.info("job")["problem"]
+            .as_str()
+            .unwrap()
+            .contains("paused")
+    );
     world.ok(&format!("docker unpause {container}"));
     assert_eq!(world.stop_reason("job"), "idle");
 }
@@ -99,7 +122,10 @@ fn the_lifetime_counts_across_stops_and_an_expired_container_is_replaced() {
 fn a_changed_deadline_holds_live_and_after_a_restart() {
     let mut world = World::new();
     world.set("NAPBOX_IDLE", "2h");
-    assert_eq!(world.json("napbox create job --runtime bash --json")["spec"]["idle"], "2h");
+    assert_eq!(
+        world.json("napbox create job --runtime bash --json")["spec"]["idle"],
+        "2h"
+    );
     assert_eq!(world.outcome("update job --idle 1s"), "adjusted");
     for _ in 0..2 {
         assert_eq!(world.stop_reason("job"), "idle");
@@ -110,7 +136,8 @@ fn a_changed_deadline_holds_live_and_after_a_restart() {
 #[test]
 fn a_stalled_reader_costs_no_memory_and_holds_up_no_deadline() {
     let world = World::with_job("--idle 2s");
-    let mut reader = world.spawn("exec napbox exec job --timeout 4s 'echo up; head -c 1G /dev/zero'");
+    let mut reader =
+        world.spawn("exec napbox exec job --timeout 4s 'echo up; head -c 1G /dev/zero'");
     assert_eq!(reader.line(), "up");
     pause(2000);
     assert!(process_status(reader.child.id(), "RssAnon") < 16 << 10);
@@ -127,15 +154,28 @@ fn a_workload_that_meddles_with_every_process_moves_no_deadline() {
         renice -n 19 -p $p; prlimit -p $p --nofile=0 --cpu=1; echo 1000 >/proc/$p/oom_score_adj; kill -STOP $p; kill -KILL $p
         done; touch tried; done >/dev/null 2>&1"#;
     for user in ["sandbox", "root"] {
-        let world = World::with_job(&format!("--user {user} --idle 2s --lifetime 5s --grace 100ms"));
+        let world = World::with_job(&format!(
+            "--user {user} --idle 2s --lifetime 5s --grace 100ms"
+        ));
         let pid = host_pid(&world);
-        let traits =
-            || world.ok(&format!("cat /proc/{pid}/limits /proc/{pid}/oom_score_adj; ps -o ni= -p {pid}"));
+        let traits = || {
+            world.ok(&format!(
+                "cat /proc/{pid}/limits /proc/{pid}/oom_score_adj; ps -o ni= -p {pid}"
+            ))
+        };
         let before = traits();
-        world.fails(&format!("napbox exec job --timeout 1s '{meddle}'"), 124, &[]);
-        world.ok(&format!("napbox exec job rm tried; napbox exec job -d '{meddle}'"));
+        world.fails(
+            &format!("napbox exec job --timeout 1s '{meddle}'"),
+            124,
+            &[],
+        );
+        world.ok(&format!(
+            "napbox exec job rm tried; napbox exec job -d '{meddle}'"
+        ));
         assert_eq!(traits(), before);
         assert_eq!(world.stop_reason("job"), "lifetime");
-        eventually("it has exited", || !std::path::Path::new(&format!("/proc/{pid}")).exists());
+        eventually("it has exited", || {
+            !std::path::Path::new(&format!("/proc/{pid}")).exists()
+        });
     }
 }

@@ -8,8 +8,7 @@ use crate::world::{World, eventually};
 fn nothing_is_written_through_a_symlink_that_a_sandbox_made() {
     let world = World::with_job("");
     world.ok("mkdir victims; echo alive >victims/canary");
-    let plant =
-        "mkdir -p out; echo new >file; ln -sf file out/near; ln -sf $1/canary out/far; ln -sfn $1 out/folder";
+    let plant = "mkdir -p out; echo new >file; ln -sf file out/near; ln -sf $1/canary out/far; ln -sfn $1 out/folder";
     world.fails(
         &format!("napbox run --runtime bash --out out:ran -e '{plant}' $PWD/victims"),
         0,
@@ -19,8 +18,17 @@ fn nothing_is_written_through_a_symlink_that_a_sandbox_made() {
     world.ok(&format!(
         "napbox exec job sh -c '{plant}' sh $PWD/victims; napbox cp job:out copied; test -L copied/far"
     ));
-    for target in ["copied/far", "copied/folder", "copied/folder/", "copied/folder/canary"] {
-        world.fails(&format!("napbox cp job:file {target}"), 1, &["came out of a sandbox"]);
+    for target in [
+        "copied/far",
+        "copied/folder",
+        "copied/folder/",
+        "copied/folder/canary",
+    ] {
+        world.fails(
+            &format!("napbox cp job:file {target}"),
+            1,
+            &["came out of a sandbox"],
+        );
         world.fails(
             &format!("napbox run --name job --out file:{target} true"),
             125,
@@ -53,12 +61,21 @@ async fn a_write_changes_no_owner_in_a_borrowed_folder() {
     world.ok(
         "install -d -o 4321 mine; touch new mine/{a,b,c}; napbox create job --runtime bash --workspace mine",
     );
-    let files = world.fleet().sandbox("job").await.unwrap().workspace().unwrap();
+    let files = world
+        .fleet()
+        .sandbox("job")
+        .await
+        .unwrap()
+        .workspace()
+        .unwrap();
     files.write("a", "1").unwrap();
     files.upload("b").unwrap().finish().unwrap();
     files.write("d", "1").unwrap();
     world.fails("napbox cp new job:c", 1, &["denied"]);
-    assert_eq!(world.ok("chmod 666 mine/c; napbox cp new job:c; stat -c %u mine/* | xargs"), "0 0 0 4321");
+    assert_eq!(
+        world.ok("chmod 666 mine/c; napbox cp new job:c; stat -c %u mine/* | xargs"),
+        "0 0 0 4321"
+    );
 }
 
 #[test]
@@ -72,7 +89,9 @@ fn an_interrupted_copy_leaves_nothing() {
         ("job:whole out", world.path("out"), ""),
     ] {
         // The copy is stopped at its first write past 100 MB.
-        let ran = world.sh(&format!("ulimit -c 0 -f 100000; cat big | napbox cp {copy}"));
+        let ran = world.sh(&format!(
+            "ulimit -c 0 -f 100000; cat big | napbox cp {copy}"
+        ));
         assert_eq!(
             (ran.code, world.ok(&format!("ls -A {}", folder.display()))),
             (153, expected.into()),
@@ -94,9 +113,11 @@ fn a_path_is_held_to_the_policy_when_it_is_used() {
 
     let mut first = world.spawn("exec napbox run --runtime bash 'echo up; cat'");
     assert_eq!(first.line(), "up");
-    let mut waiting = world
-        .spawn("exec napbox run --json --runtime bash --mount $PWD/allowed/data:/data ls /data </dev/null");
-    let held = "curl -s -H 'Authorization: KEY' $NAPBOX_HOST/metrics | grep '^napbox_requests_held'";
+    let mut waiting = world.spawn(
+        "exec napbox run --json --runtime bash --mount $PWD/allowed/data:/data ls /data </dev/null",
+    );
+    let held =
+        "curl -s -H 'Authorization: KEY' $NAPBOX_HOST/metrics | grep '^napbox_requests_held'";
     eventually("the second waits", || world.ok(held).ends_with(" 2"));
     world.ok("rmdir allowed/data; ln -s $PWD/forbidden allowed/data");
     drop(first);
@@ -127,7 +148,16 @@ fn a_folder_that_is_swapped_just_as_the_engine_mounts_it_starts_no_sandbox() {
         crate::mock::Meddle::Pass
     });
     let _server = world.serve("--engine $PWD/engine --policy paths=$PWD/allowed");
-    let (_, answer) =
-        world.call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash", "mounts": [mount] }));
-    assert!(answer["message"].as_str().unwrap().contains("was replaced after it was checked"), "{answer}");
+    let (_, answer) = world.call(
+        "PUT",
+        "/v1/sandboxes/job",
+        &json!({ "runtime": "bash", "mounts": [mount] }),
+    );
+    assert!(
+        answer["message"]
+            .as_str()
+            .unwrap()
+            .contains("was replaced after it was checked"),
+        "{answer}"
+    );
 }

@@ -1,7 +1,7 @@
 //! The real binaries on a real engine. `scripts/test` readies the host and runs these.
 //!
-//! `contract` holds what must work on every engine, transport and isolation level, and is run on each.
-//! The other modules need Docker as root.
+//! `contract` holds what must work on every engine, transport and isolation level, and is run on
+//! each. The other modules need Docker as root.
 
 mod bounds;
 mod checkpoints;

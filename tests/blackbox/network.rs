@@ -36,7 +36,13 @@ fn only_allowed_names_are_looked_up_and_reached() {
     ] {
         assert!(ask(refused).starts_with("HTTP/1.1 40"), "{refused}");
     }
-    assert_eq!((lookups.lock().unwrap().len(), requests.lock().unwrap().len()), (0, 0));
+    assert_eq!(
+        (
+            lookups.lock().unwrap().len(),
+            requests.lock().unwrap().len()
+        ),
+        (0, 0)
+    );
     assert_eq!(
         world.ok(&format!(
             "napbox exec job 'curl -s OK.test:{port}; curl -s --proxytunnel a.cdn.test:{port}'"
@@ -44,29 +50,56 @@ fn only_allowed_names_are_looked_up_and_reached() {
         "hellohello"
     );
     assert_eq!(*lookups.lock().unwrap(), ["ok.test", "a.cdn.test"]);
-    world.fails("napbox exec job curl -s https://other.test", 56, &["add --allow other.test"]);
+    world.fails(
+        "napbox exec job curl -s https://other.test",
+        56,
+        &["add --allow other.test"],
+    );
 }
 
 #[test]
 fn an_empty_list_allows_nothing_and_a_private_address_must_be_listed() {
-    for (rules, hint, looked_up) in [("", "--allow ok.test", 0), ("--allow ok.test", "--allow 127.0.0.4", 1)]
-    {
+    for (rules, hint, looked_up) in [
+        ("", "--allow ok.test", 0),
+        ("--allow ok.test", "--allow 127.0.0.4", 1),
+    ] {
         let (world, port, requests, lookups) = filtered(rules);
-        world.fails(&format!("napbox exec job curl -sf ok.test:{port}"), 22, &[hint]);
-        assert_eq!((lookups.lock().unwrap().len(), requests.lock().unwrap().len()), (looked_up, 0));
+        world.fails(
+            &format!("napbox exec job curl -sf ok.test:{port}"),
+            22,
+            &[hint],
+        );
+        assert_eq!(
+            (
+                lookups.lock().unwrap().len(),
+                requests.lock().unwrap().len()
+            ),
+            (looked_up, 0)
+        );
     }
 }
 
 #[test]
 fn there_is_no_route_but_the_proxy_and_loopback_bypasses_it() {
     let (world, port, requests, _) = filtered("--allow 127.0.0.4");
-    world.fails(&format!("napbox exec job curl -s --noproxy '*' 127.0.0.4:{port}"), 7, &[]);
+    world.fails(
+        &format!("napbox exec job curl -s --noproxy '*' 127.0.0.4:{port}"),
+        7,
+        &[],
+    );
     assert_eq!(
-        (world.ok("napbox exec job 'tail -n +2 /proc/net/route'"), requests.lock().unwrap().len()),
+        (
+            world.ok("napbox exec job 'tail -n +2 /proc/net/route'"),
+            requests.lock().unwrap().len()
+        ),
         (String::new(), 0)
     );
-    world.ok("napbox exec job 'echo local >index.html'; napbox exec job -d python3 -m http.server 8000");
-    eventually("it answers", || world.sh("napbox exec job curl -s localhost:8000").stdout == "local");
+    world.ok(
+        "napbox exec job 'echo local >index.html'; napbox exec job -d python3 -m http.server 8000",
+    );
+    eventually("it answers", || {
+        world.sh("napbox exec job curl -s localhost:8000").stdout == "local"
+    });
 }
 
 #[test]
@@ -75,7 +108,12 @@ fn pip_npm_and_git_go_through_it_unconfigured() {
     let url = format!("http://ok.test:{port}");
     world.sh(&format!("napbox exec job 'pip download -i {url} --trusted-host ok.test a; npm view --registry {url} b; git ls-remote {url}/c'"));
     let heads = requests.lock().unwrap().concat();
-    assert!(["GET /a/", "GET /b ", "GET /c/info/refs"].iter().all(|line| heads.contains(line)), "{heads}");
+    assert!(
+        ["GET /a/", "GET /b ", "GET /c/info/refs"]
+            .iter()
+            .all(|line| heads.contains(line)),
+        "{heads}"
+    );
 }
 
 #[test]
@@ -95,7 +133,13 @@ fn a_deploy_breaks_no_live_work() {
     world.ok(&format!("kill -9 $(cat {cgroup}/cgroup.procs)"));
     caller.code();
     world.ok(&format!("rmdir {cgroup}; rm old $NAPBOX_HOME/bin/*"));
-    let id = world.json("napbox ps job --json")[0]["id"].as_str().unwrap().to_owned();
-    assert_eq!(world.ok(&format!("napbox exec job touch go; napbox attach job {id}")), "up\nhello");
+    let id = world.json("napbox ps job --json")[0]["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    assert_eq!(
+        world.ok(&format!("napbox exec job touch go; napbox attach job {id}")),
+        "up\nhello"
+    );
     assert_eq!(requests.lock().unwrap().len(), 1);
 }

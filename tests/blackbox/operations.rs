@@ -6,7 +6,9 @@ use crate::world::{World, eventually, pause};
 fn ls_shows_what_runs_and_labels_select() {
     let world = World::with_job("--label team=a");
     world.ok("napbox create other --runtime bash --label team=b; napbox exec job -d 'head -c 3M /dev/zero >f; sleep 900'");
-    eventually("the disk is measured", || world.ok("napbox ls").contains("3MiB"));
+    eventually("the disk is measured", || {
+        world.ok("napbox ls").contains("3MiB")
+    });
     let listed = world.ok("napbox ls --label team=a");
     assert!(
         listed.contains("running  bash")
@@ -31,8 +33,10 @@ fn events_tell_of_every_change_and_of_self_stops() {
     pause(500);
     let mut expect = |script: &str, lines: &[&str]| {
         world.ok(script);
-        let mut seen: Vec<_> =
-            lines.iter().map(|_| events.line().split_once(' ').unwrap().1.to_owned()).collect();
+        let mut seen: Vec<_> = lines
+            .iter()
+            .map(|_| events.line().split_once(' ').unwrap().1.to_owned())
+            .collect();
         seen.sort();
         assert_eq!(seen, lines);
     };
@@ -40,11 +44,23 @@ fn events_tell_of_every_change_and_of_self_stops() {
     expect("napbox create job --runtime bash", &["reused job"]);
     expect(
         "napbox update job --read-only",
-        &["rebuilt job: read-only changes from off to on", "stopped job: requested"],
+        &[
+            "rebuilt job: read-only changes from off to on",
+            "stopped job: requested",
+        ],
     );
-    expect("napbox update job --idle 1s", &["adjusted job: idle changes from 5m to 1s", "stopped job: idle"]);
+    expect(
+        "napbox update job --idle 1s",
+        &[
+            "adjusted job: idle changes from 5m to 1s",
+            "stopped job: idle",
+        ],
+    );
     let log = world.ok(&format!("docker logs {} 2>&1", world.container("job")));
-    assert_eq!(log, "napbox-watchdog: started\nnapbox-watchdog: stopping: idle");
+    assert_eq!(
+        log,
+        "napbox-watchdog: started\nnapbox-watchdog: stopping: idle"
+    );
     expect("napbox rm job", &["removed job"]);
 }
 
@@ -52,10 +68,21 @@ fn events_tell_of_every_change_and_of_self_stops() {
 fn quotas_keep_a_host_from_filling_up() {
     let mut world = World::new();
     world.set("NAPBOX_MAX_SANDBOXES", 2);
-    let outcomes =
-        world.sh("for name in a b c d; do napbox create $name --runtime bash --lifetime 5s & done; wait");
-    assert_eq!((outcomes.stdout.lines().count(), outcomes.stderr.matches("max_sandboxes").count()), (2, 2));
-    world.fails("NAPBOX_MIN_FREE_DISK=1000t napbox run -e 1", 125, &["min_free_disk"]);
+    let outcomes = world.sh(
+        "for name in a b c d; do napbox create $name --runtime bash --lifetime 5s & done; wait",
+    );
+    assert_eq!(
+        (
+            outcomes.stdout.lines().count(),
+            outcomes.stderr.matches("max_sandboxes").count()
+        ),
+        (2, 2)
+    );
+    world.fails(
+        "NAPBOX_MIN_FREE_DISK=1000t napbox run -e 1",
+        125,
+        &["min_free_disk"],
+    );
     eventually("retention removes them", || {
         world.ok("NAPBOX_WORKSPACE_RETENTION=1s napbox sweep >&2; napbox ls --json") == "[]"
     });
@@ -94,10 +121,25 @@ fn settings_come_from_flags_then_variables_then_the_file() {
 fn help_completions_and_colour_behave() {
     let world = World::with_job("");
     let help = world.ok("napbox create --help | tr -s ' \n' ' '");
-    assert!(help.contains("Examples:") && help.contains("An open shell"), "{help}");
-    assert!(world.ok("source <(napbox completions bash); complete -p napbox").contains("_napbox"));
+    assert!(
+        help.contains("Examples:") && help.contains("An open shell"),
+        "{help}"
+    );
+    assert!(
+        world
+            .ok("source <(napbox completions bash); complete -p napbox")
+            .contains("_napbox")
+    );
     assert!(world.ok("napbox manual").contains(".TH napbox"));
-    let is_coloured =
-        |env: &str| world.ok(&format!("TERM=xterm {env} script -qec 'napbox ls' /dev/null")).contains('\x1b');
-    assert_eq!((is_coloured("NO_COLOR="), is_coloured("NO_COLOR=1")), (true, false));
+    let is_coloured = |env: &str| {
+        world
+            .ok(&format!(
+                "TERM=xterm {env} script -qec 'napbox ls' /dev/null"
+            ))
+            .contains('\x1b')
+    };
+    assert_eq!(
+        (is_coloured("NO_COLOR="), is_coloured("NO_COLOR=1")),
+        (true, false)
+    );
 }

@@ -17,9 +17,17 @@ fn each_runtime_gets_its_packages_and_no_network() {
         ("-e 'hello; echo $http_proxy; ls /sys/class/net | grep eth || true' --runtime bash --install hello".into(), "Hello, world!"),
     ];
     for (arguments, expected) in cases {
-        assert_eq!(world.ok(&format!("napbox run {arguments}")), expected, "{arguments}");
+        assert_eq!(
+            world.ok(&format!("napbox run {arguments}")),
+            expected,
+            "{arguments}"
+        );
     }
-    world.fails("napbox run --install six true", 125, &["pip:six, npm:six or system:six"]);
+    world.fails(
+        "napbox run --install six true",
+        125,
+        &["pip:six, npm:six or system:six"],
+    );
 }
 
 #[test]
@@ -32,7 +40,13 @@ fn installs_are_shared_never_kept_half_done_and_reclaimable() {
     drop(doomed);
     let ran = world.sh(&format!("for n in 1 2 3 4; do {run} & done; wait"));
     assert_eq!(
-        (&*ran.stdout, ran.stderr.lines().filter(|line| line.ends_with("with pip")).count()),
+        (
+            &*ran.stdout,
+            ran.stderr
+                .lines()
+                .filter(|line| line.ends_with("with pip"))
+                .count()
+        ),
         ("1\n1\n1\n1", 1),
         "{ran:?}"
     );
@@ -42,7 +56,11 @@ fn installs_are_shared_never_kept_half_done_and_reclaimable() {
         &["No matching distribution found for six==0.0.0.1"],
     );
     assert_eq!(world.ok("ls $NAPBOX_HOME/packages | wc -l"), "1");
-    assert!(world.ok("napbox sweep --packages-older-than 0s").contains("cached packages"));
+    assert!(
+        world
+            .ok("napbox sweep --packages-older-than 0s")
+            .contains("cached packages")
+    );
     assert_eq!(world.ok(&format!("ls $NAPBOX_HOME/packages; {run}")), "1");
 }
 
@@ -51,17 +69,27 @@ fn language_packages_arrive_live_and_system_packages_by_a_rebuild() {
     let world = World::with_job("--runtime node-python");
     let id = world.ok("napbox exec job -d sleep 900");
     assert_eq!(
-        [world.outcome("create job --install pip:six"), world.outcome("create job --install npm:is-odd")],
+        [
+            world.outcome("create job --install pip:six"),
+            world.outcome("create job --install npm:is-odd")
+        ],
         ["adjusted"; 2]
     );
-    let imports =
-        r#"napbox exec job 'python3 -c "import six" && node --input-type=module -e "import \"is-odd\""'"#;
-    world.ok(&format!("{imports}; napbox kill job {id}; napbox wait job {id} || true"));
+    let imports = r#"napbox exec job 'python3 -c "import six" && node --input-type=module -e "import \"is-odd\""'"#;
+    world.ok(&format!(
+        "{imports}; napbox kill job {id}; napbox wait job {id} || true"
+    ));
     assert_eq!(
-        [world.outcome("create job --install system:hello"), world.outcome("create job")],
+        [
+            world.outcome("create job --install system:hello"),
+            world.outcome("create job")
+        ],
         ["rebuilt", "reused"]
     );
-    assert_eq!(world.ok(&format!("{imports}; napbox exec job hello")), "Hello, world!");
+    assert_eq!(
+        world.ok(&format!("{imports}; napbox exec job hello")),
+        "Hello, world!"
+    );
 }
 
 #[test]
@@ -74,9 +102,14 @@ fn an_install_uses_the_hosts_index_and_proxy_and_shows_no_login() {
         format!("[global]\r\nindex-url = http://ada:hush-4711@127.0.0.3:{index}/simple\r\n"),
     );
     world.set("PIP_CONFIG_FILE", world.path("pip.conf").display());
-    let ran = world.fails("napbox run --install six -e 1", 125, &["No matching distribution"]);
+    let ran = world.fails(
+        "napbox run --install six -e 1",
+        125,
+        &["No matching distribution"],
+    );
     assert!(
-        asked.lock().unwrap()[0].starts_with("GET /simple/six/") && !ran.stderr.contains("hush-4711"),
+        asked.lock().unwrap()[0].starts_with("GET /simple/six/")
+            && !ran.stderr.contains("hush-4711"),
         "{ran:?}"
     );
 
@@ -87,7 +120,8 @@ fn an_install_uses_the_hosts_index_and_proxy_and_shows_no_login() {
     );
     let head = relayed.lock().unwrap()[0].clone();
     assert!(
-        head.starts_with("GET http://127.0.0.3") && head.contains("Proxy-Authorization: Basic YWRhOnB3"),
+        head.starts_with("GET http://127.0.0.3")
+            && head.contains("Proxy-Authorization: Basic YWRhOnB3"),
         "{head}"
     );
 }
@@ -96,12 +130,21 @@ fn an_install_uses_the_hosts_index_and_proxy_and_shows_no_login() {
 fn setup_bakes_packages_into_later_runs() {
     let world = World::new();
     world.ok("napbox setup --yes --python 'six>=1,<2,idna' --node is-odd,is-number --bash hello");
-    assert_eq!(world.ok("napbox setup --yes --python idna"), "Nothing to do: this host is ready.");
+    assert_eq!(
+        world.ok("napbox setup --yes --python idna"),
+        "Nothing to do: this host is ready."
+    );
     let ran = world.sh(r#"napbox run -e 'import six, idna'; napbox run --runtime node -e 'import "is-odd"; require("is-number")'; napbox run --runtime bash hello"#);
-    assert_eq!((ran.code, &*ran.stdout, &*ran.stderr), (0, "Hello, world!", ""));
+    assert_eq!(
+        (ran.code, &*ran.stdout, &*ran.stderr),
+        (0, "Hello, world!", "")
+    );
     for name in ["'a;touch b'", "=--help", "$'a\\nRUN b'"] {
         world.fails(
-            &format!("napbox setup --yes --python{}{name}", if name.starts_with('=') { "" } else { " " }),
+            &format!(
+                "napbox setup --yes --python{}{name}",
+                if name.starts_with('=') { "" } else { " " }
+            ),
             1,
             &["is not a package"],
         );
@@ -118,16 +161,30 @@ fn what_the_user_installs_later_wins_and_a_venv_sees_nothing_of_ours() {
         docker wait $id; docker commit $id {image}-python; docker rm $id",
         env!("CARGO_PKG_VERSION")
     ));
-    for source in ["--runtime python".to_owned(), format!("--image {image}-python")] {
-        world.ok(&format!("napbox create job --replace {source} --install pip:six==1.16.0 --network open"));
+    for source in [
+        "--runtime python".to_owned(),
+        format!("--image {image}-python"),
+    ] {
+        world.ok(&format!(
+            "napbox create job --replace {source} --install pip:six==1.16.0 --network open"
+        ));
         let version = |python: &str| {
-            world.sh(&format!("napbox exec job {python} -c 'import six; print(six.__version__)'"))
+            world.sh(&format!(
+                "napbox exec job {python} -c 'import six; print(six.__version__)'"
+            ))
         };
         assert_eq!(version("python3").stdout, "1.16.0");
         world.ok("napbox exec job python3 -m venv venv");
-        assert!(version("venv/bin/python").stderr.contains("No module named 'six'"));
+        assert!(
+            version("venv/bin/python")
+                .stderr
+                .contains("No module named 'six'")
+        );
         world.ok("napbox exec job 'venv/bin/pip install six==1.15.0 && pip install six==1.17.0'");
-        assert_eq!([version("venv/bin/python").stdout, version("python3").stdout], ["1.15.0", "1.17.0"]);
+        assert_eq!(
+            [version("venv/bin/python").stdout, version("python3").stdout],
+            ["1.15.0", "1.17.0"]
+        );
     }
 }
 

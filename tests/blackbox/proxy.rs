@@ -5,7 +5,8 @@ use crate::{
     world::{World, eventually},
 };
 
-/// Sends each argument after the answer to the one before, on one connection, and prints the status lines.
+/// Sends each argument after the answer to the one before, on one connection, and prints the status
+/// lines.
 const TALK: &str = r#"
 import socket, sys
 proxy = socket.create_connection(("127.0.0.1", 31280), timeout=2)
@@ -37,16 +38,30 @@ fn each_request_of_a_connection_is_checked() {
             "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n",
             "200\n403",
         ),
-        ("CONNECT 127.0.0.9:443 HTTP/1.1||", "HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n", "502\n403"),
+        (
+            "CONNECT 127.0.0.9:443 HTTP/1.1||",
+            "HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n",
+            "502\n403",
+        ),
     ] {
         let (world, seen) = behind_upstream(answer);
         assert_eq!(
-            world.ok(&format!(r#"napbox exec job python3 -c "$TALK" '{first}' '{second}'"#)),
+            world.ok(&format!(
+                r#"napbox exec job python3 -c "$TALK" '{first}' '{second}'"#
+            )),
             statuses
         );
         let seen = seen.lock().unwrap().concat();
-        assert!(seen.contains("127.0.0.9") && !seen.contains("127.0.0.10"), "{seen}");
-        assert_eq!(world.sh("grep -rl -e hush-4711 -e YWRhOmh1c2gtNDcxMQ $NAPBOX_HOME").stdout, "");
+        assert!(
+            seen.contains("127.0.0.9") && !seen.contains("127.0.0.10"),
+            "{seen}"
+        );
+        assert_eq!(
+            world
+                .sh("grep -rl -e hush-4711 -e YWRhOmh1c2gtNDcxMQ $NAPBOX_HOME")
+                .stdout,
+            ""
+        );
     }
 }
 
@@ -67,11 +82,19 @@ fn a_tls_hello_for_another_host_goes_nowhere() {
     world.set("NAPBOX_DNS", dns);
     world.ok("napbox create job --allow ok.test,127.0.0.1");
     let ask = |name: &str| {
-        world.sh(&format!("napbox exec job curl -m 2 --connect-to {name}:443:ok.test:{port} https://{name}/"))
+        world.sh(&format!(
+            "napbox exec job curl -m 2 --connect-to {name}:443:ok.test:{port} https://{name}/"
+        ))
     };
-    assert!(ask("other.test").stderr.contains("its TLS hello names other.test"));
+    assert!(
+        ask("other.test")
+            .stderr
+            .contains("its TLS hello names other.test")
+    );
     ask("OK.test");
-    eventually("the right hello arrives", || seen.lock().unwrap().concat().contains("ok.test"));
+    eventually("the right hello arrives", || {
+        seen.lock().unwrap().concat().contains("ok.test")
+    });
     assert!(!seen.lock().unwrap().concat().contains("other.test"));
 }
 
@@ -85,7 +108,10 @@ for _ in range(200):
     with contextlib.suppress(OSError):
         proxy.sendall(b"POST http://other.test/ HTTP/1.1\r\nContent-Length: 9000000\r\n\r\n" + bytes(9000000))
     print(proxy.recv(12).decode())"#;
-    assert_eq!(world.ok(&format!("napbox exec job python3 -c '{code}' | uniq")), "HTTP/1.1 403");
+    assert_eq!(
+        world.ok(&format!("napbox exec job python3 -c '{code}' | uniq")),
+        "HTTP/1.1 403"
+    );
 }
 
 #[test]
@@ -101,14 +127,23 @@ fn a_dead_proxy_is_started_again() {
         );
         world.ok(&format!("docker rm -f $(docker ps -q {filter})"));
     };
-    for mending in ["napbox create job --allow 127.0.0.4", "napbox exec job true", "napbox sweep"] {
+    for mending in [
+        "napbox create job --allow 127.0.0.4",
+        "napbox exec job true",
+        "napbox sweep",
+    ] {
         kill_proxies();
-        assert!(world.sh(mending).stderr.contains("started again"), "{mending}");
+        assert!(
+            world.sh(mending).stderr.contains("started again"),
+            "{mending}"
+        );
         assert_eq!(world.ok(&format!("napbox exec job {get}")), "hello");
     }
     assert_eq!(world.container("job"), container);
     world.ok("napbox stop job");
-    eventually("the new proxy ends with the sandbox", || world.containers().len() == 1);
+    eventually("the new proxy ends with the sandbox", || {
+        world.containers().len() == 1
+    });
 
     let run = format!("napbox run --allow 127.0.0.4 {get}");
     world.ok(&run);

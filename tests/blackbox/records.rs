@@ -12,20 +12,37 @@ fn a_damaged_record_is_kept_and_refused_until_the_user_says_what_it_held() {
     let world = World::with_job("--read-only --env A=1");
     world.ok("napbox exec job touch kept; napbox create other --runtime bash; cp $NAPBOX_HOME/sandboxes/job/record.json whole");
     let record = "$NAPBOX_HOME/sandboxes/job/record.json";
-    for damage in ["sed '/read_only/d' whole", "sed '/\"workspace\"/d' whole", "head -c 99 whole", "true"] {
+    for damage in [
+        "sed '/read_only/d' whole",
+        "sed '/\"workspace\"/d' whole",
+        "head -c 99 whole",
+        "true",
+    ] {
         world.ok(&format!("{damage} >damaged; cp damaged {record}"));
         let listed = world.json("napbox ls --json");
         assert!(
-            listed[0]["problem"].as_str().unwrap().contains("damaged") && listed[1]["problem"].is_null(),
+            listed[0]["problem"].as_str().unwrap().contains("damaged")
+                && listed[1]["problem"].is_null(),
             "{listed}"
         );
-        world.fails("napbox exec job true", 125, &["record.json", "napbox create job --force"]);
+        world.fails(
+            "napbox exec job true",
+            125,
+            &["record.json", "napbox create job --force"],
+        );
         world.fails("napbox create job", 1, &["damaged"]);
         world.ok(&format!("napbox sweep || true; cmp damaged {record}"));
     }
-    world.ok(&format!("(printf '\\xef\\xbb\\xbf'; sed 's/$/\\r/' whole) >{record}; napbox exec job true"));
-    world.ok(&format!("echo broken >{record}; napbox create job --runtime bash --force"));
-    assert_eq!(world.ok(&format!("napbox exec job ls; cat {record}.damaged-*")), "kept\nbroken");
+    world.ok(&format!(
+        "(printf '\\xef\\xbb\\xbf'; sed 's/$/\\r/' whole) >{record}; napbox exec job true"
+    ));
+    world.ok(&format!(
+        "echo broken >{record}; napbox create job --runtime bash --force"
+    ));
+    assert_eq!(
+        world.ok(&format!("napbox exec job ls; cat {record}.damaged-*")),
+        "kept\nbroken"
+    );
     assert_eq!(world.containers().len(), 2);
     world.ok(&format!(r#"echo '{{"format":99}}' >{record}"#));
     world.fails("napbox create job --force", 1, &["later napbox"]);
@@ -38,9 +55,16 @@ fn a_damaged_checkpoint_is_listed_and_kept() {
         "napbox checkpoint create job saved; echo '{' >$NAPBOX_HOME/tags/saved/manifest.json; napbox sweep",
     );
     assert!(
-        world.json("napbox checkpoint ls --json")[0]["problem"].as_str().unwrap().contains("manifest.json")
+        world.json("napbox checkpoint ls --json")[0]["problem"]
+            .as_str()
+            .unwrap()
+            .contains("manifest.json")
     );
-    world.fails("napbox create copy --from saved", 1, &["manifest.json", "mend"]);
+    world.fails(
+        "napbox create copy --from saved",
+        1,
+        &["manifest.json", "mend"],
+    );
     world.ok("test -d $NAPBOX_HOME/tags/saved/workspace; napbox checkpoint rm saved");
 }
 
@@ -64,10 +88,15 @@ fn a_bare_create_leaves_the_settings_and_takes_the_access_away() {
     let before = world.info("job");
     assert_eq!(world.outcome("create job --runtime bash"), "reused");
     assert_eq!(
-        (&world.info("job")["spec"], &world.info("job")["lifetime_deadline"]),
+        (
+            &world.info("job")["spec"],
+            &world.info("job")["lifetime_deadline"]
+        ),
         (&before["spec"], &before["lifetime_deadline"])
     );
-    world.ok("napbox update job --network open; napbox create job --runtime bash --clear env --env B=2");
+    world.ok(
+        "napbox update job --network open; napbox create job --runtime bash --clear env --env B=2",
+    );
     let spec = &world.info("job")["spec"];
     assert_eq!(
         [&spec["network"], &spec["env"], &spec["labels"]],
@@ -84,11 +113,22 @@ fn a_list_can_be_emptied() {
     let full = json!({ "runtime": "python", "mounts": [mount], "allow": ["a.test"], "deny": ["b.test"], "install": ["six"] });
     let mut expected = world.call("PUT", "/v1/sandboxes/job", &full).1["spec"].clone();
     world.ok("napbox --host $URL --key KEY update job --idle 5m");
-    for (option, field) in
-        [("mounts", "mounts"), ("deny", "deny"), ("allow", "allow"), ("install", "packages")]
-    {
-        assert_ne!(std::mem::replace(&mut expected[field], json!([])), json!([]));
-        assert_eq!(world.call("PATCH", "/v1/sandboxes/job", &json!({ option: [] })).1["spec"], expected);
+    for (option, field) in [
+        ("mounts", "mounts"),
+        ("deny", "deny"),
+        ("allow", "allow"),
+        ("install", "packages"),
+    ] {
+        assert_ne!(
+            std::mem::replace(&mut expected[field], json!([])),
+            json!([])
+        );
+        assert_eq!(
+            world
+                .call("PATCH", "/v1/sandboxes/job", &json!({ option: [] }))
+                .1["spec"],
+            expected
+        );
     }
     world.fails(
         "napbox --host $URL --key KEY exec job 'test ! -e /data && python -c \"import six\"'",
@@ -114,7 +154,9 @@ fn clients_hear_of_every_new_container() {
         });
         let (_, answer) = world.call(method, &format!("/v1/sandboxes/job{route}"), body);
         assert!(
-            answer["warnings"][0].as_str().is_some_and(|it| it.contains("new container")),
+            answer["warnings"][0]
+                .as_str()
+                .is_some_and(|it| it.contains("new container")),
             "{route}: {answer}"
         );
     }
@@ -143,8 +185,9 @@ fn what_a_killed_create_or_run_leaves_is_seen_and_removed() {
     meddling_engine(&world.path("unstarted"), stalls("/start"));
     meddling_engine(&world.path("unmade"), stalls("/containers/create"));
     let create = world.spawn("exec napbox --engine $PWD/unmade create early --runtime bash");
-    let run =
-        world.spawn("exec napbox --engine $PWD/unstarted run --fresh --runtime bash --allow a.test true");
+    let run = world.spawn(
+        "exec napbox --engine $PWD/unstarted run --fresh --runtime bash --allow a.test true",
+    );
     eventually("both have begun", || {
         world.home.join("sandboxes/early/home").exists() && world.containers().len() == 2
     });
@@ -152,7 +195,10 @@ fn what_a_killed_create_or_run_leaves_is_seen_and_removed() {
     drop((create, run));
     assert!(world.ok("napbox ls").contains("its creation was cut short"));
     assert_eq!(world.ok("napbox rm --all --yes"), "early");
-    assert_eq!((world.containers(), world.leftovers()), (vec![], String::new()));
+    assert_eq!(
+        (world.containers(), world.leftovers()),
+        (vec![], String::new())
+    );
 }
 
 #[test]
@@ -160,7 +206,11 @@ fn a_sweep_deletes_a_retired_sandbox_that_was_temporary() {
     let mut world = World::new();
     let _server = world.serve("");
     for target in ["kept", "temp?temporary=true"] {
-        world.call("PUT", &format!("/v1/sandboxes/{target}"), &json!({ "runtime": "bash" }));
+        world.call(
+            "PUT",
+            &format!("/v1/sandboxes/{target}"),
+            &json!({ "runtime": "bash" }),
+        );
     }
     world.ok(&format!("docker rm -f {}", world.containers().join(" ")));
     let listed = world.ok("NAPBOX_HOME=$(echo $NAPBOX_HOME/tenants/*); napbox sweep >&2; napbox sweep >&2; ls $NAPBOX_HOME/sandboxes

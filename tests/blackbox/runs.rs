@@ -12,17 +12,38 @@ fn inline_code_runs_as_typed() {
             r#"echo '{"name":"x"}' | napbox run -e "import sys, json; print(json.load(sys.stdin)['name'])""#,
             "x",
         ),
-        ("napbox run -e '\n    if True:\n        print(1)\n    '", "1"),
-        ("echo 'import sys; print(sys.argv[1:])' | napbox run - a -b", "['a', '-b']"),
+        (
+            "napbox run -e '\n    if True:\n        print(1)\n    '",
+            "1",
+        ),
+        (
+            "echo 'import sys; print(sys.argv[1:])' | napbox run - a -b",
+            "['a', '-b']",
+        ),
         (
             r#"napbox run --runtime node -e "import os from 'os'; console.log(require('path').sep, os.EOL.length)""#,
             "/ 1",
         ),
-        (r#"napbox run --runtime node -e "console.log(process.argv.at(-1))" -- --flag"#, "--flag"),
-        ("napbox run --runtime bun -e 'const n: number = 2; console.log(n)'", "2"),
-        ("napbox run --runtime deno -e 'const n: number = 3; console.log(`${n}`, ...Deno.args)' a", "3 a"),
-        ("napbox run --runtime bash -e 'echo $1; [[ -n $BASH ]]' a", "a"),
-        ("napbox run --runtime node-python --language node -e '-1; console.log(4)'", "4"),
+        (
+            r#"napbox run --runtime node -e "console.log(process.argv.at(-1))" -- --flag"#,
+            "--flag",
+        ),
+        (
+            "napbox run --runtime bun -e 'const n: number = 2; console.log(n)'",
+            "2",
+        ),
+        (
+            "napbox run --runtime deno -e 'const n: number = 3; console.log(`${n}`, ...Deno.args)' a",
+            "3 a",
+        ),
+        (
+            "napbox run --runtime bash -e 'echo $1; [[ -n $BASH ]]' a",
+            "a",
+        ),
+        (
+            "napbox run --runtime node-python --language node -e '-1; console.log(4)'",
+            "4",
+        ),
         ("napbox run 'node --version' | cut -c1", "v"),
         (
             "{ yes 'x = 1 # padding padding padding' || true; } | head -n 150000 | { cat; echo 'print(x)'; } | napbox run -",
@@ -39,7 +60,11 @@ fn scripts_run_by_extension_however_they_were_saved_and_errors_name_them() {
     let world = World::new();
     let javascript = "console.log('ok')\n\nthrow new Error('x')\n";
     let scripts = [
-        ("Job.PY", "print('ok')\n\nraise Exception()\n", "Job.py\", line 3"),
+        (
+            "Job.PY",
+            "print('ok')\n\nraise Exception()\n",
+            "Job.py\", line 3",
+        ),
         ("a.js", javascript, "a.js:3"),
         (
             "a.MJS",
@@ -49,12 +74,21 @@ fn scripts_run_by_extension_however_they_were_saved_and_errors_name_them() {
         ("a.cjs", javascript, "a.cjs:3"),
         ("a.ts", javascript, "a.ts:3"),
         ("a.mts", javascript, "a.mts:3"),
-        ("-a b.sh", "echo ok\nif true; then\nno-such-program\nfi\n", "-a b.sh: line 3"),
+        (
+            "-a b.sh",
+            "echo ok\nif true; then\nno-such-program\nfi\n",
+            "-a b.sh: line 3",
+        ),
     ];
     for (name, source, place) in scripts {
         world.write(name, format!("\u{feff}{}", source.replace('\n', "\r\n")));
-        let ran = world.sh(&format!("NO_COLOR=1 napbox run --env NO_COLOR=1 './{name}'"));
-        assert!(ran.code != 0 && ran.stdout == "ok" && ran.stderr.contains(place), "{name}: {ran:?}");
+        let ran = world.sh(&format!(
+            "NO_COLOR=1 napbox run --env NO_COLOR=1 './{name}'"
+        ));
+        assert!(
+            ran.code != 0 && ran.stdout == "ok" && ran.stderr.contains(place),
+            "{name}: {ran:?}"
+        );
     }
     world.write("wide.py", b"\xff\xfe1\0");
     world.fails("napbox run wide.py", 125, &["UTF-16"]);
@@ -77,19 +111,28 @@ fn python_is_unbuffered_and_a_warm_sandbox_is_reused_unless_fresh() {
 fn the_pool_is_bounded_and_gives_way_to_new_kinds_of_run() {
     let mut world = World::new();
     world.set("NAPBOX_MAX_SPARES", 2);
-    world.ok("for size in 100 110 120 130; do napbox run --runtime bash --memory ${size}m true; done");
+    world.ok(
+        "for size in 100 110 120 130; do napbox run --runtime bash --memory ${size}m true; done",
+    );
     assert_eq!(world.containers().len(), 2);
     world.ok("napbox rm --all --yes");
-    assert_eq!((world.containers(), world.leftovers()), (vec![], String::new()));
+    assert_eq!(
+        (world.containers(), world.leftovers()),
+        (vec![], String::new())
+    );
 }
 
 #[test]
 fn full_scratch_folders_leave_memory_to_run_in() {
     let world = World::new();
     let fill = "for f in /workspace ~ /tmp /dev/shm; do cat /dev/zero >$f/fill; done 2>/dev/null; touch /usr/x 2>&1; python3 -c \"print(len(bytes(1) * (60 << 20)))\"";
-    let output =
-        world.ok(&format!("napbox run --runtime python 'cp /bin/true /tmp/t; /tmp/t || exit; {fill}'"));
-    assert!(output.contains("Read-only") && output.ends_with("62914560"), "{output}");
+    let output = world.ok(&format!(
+        "napbox run --runtime python 'cp /bin/true /tmp/t; /tmp/t || exit; {fill}'"
+    ));
+    assert!(
+        output.contains("Read-only") && output.ends_with("62914560"),
+        "{output}"
+    );
 }
 
 #[test]
@@ -113,9 +156,20 @@ fn a_sandbox_that_cannot_be_shown_clean_is_destroyed() {
 #[test]
 fn what_does_not_fit_a_run_is_refused() {
     let world = World::new();
-    world.fails("head -c 140M /dev/zero >big; napbox run --in big -e 1", 125, &["big", "--memory"]);
-    world.fails("head -c 33M /dev/zero | napbox run - ; true", 125, &["32MiB"]);
-    assert_eq!(world.ok("napbox run --memory 1g --in big 'stat -c %s big'"), "146800640");
+    world.fails(
+        "head -c 140M /dev/zero >big; napbox run --in big -e 1",
+        125,
+        &["big", "--memory"],
+    );
+    world.fails(
+        "head -c 33M /dev/zero | napbox run - ; true",
+        125,
+        &["32MiB"],
+    );
+    assert_eq!(
+        world.ok("napbox run --memory 1g --in big 'stat -c %s big'"),
+        "146800640"
+    );
 }
 
 #[test]
@@ -147,21 +201,33 @@ fn variables_that_code_sets_carry_over_in_every_language_but_no_secret() {
     for (runtime, (set, show)) in cases {
         let run = |options: &str, code: &str| {
             world.write("code", code);
-            world.ok(&format!("napbox run --persistent --runtime {runtime} {options} -e \"$(cat code)\""))
+            world.ok(&format!(
+                "napbox run --persistent --runtime {runtime} {options} -e \"$(cat code)\""
+            ))
         };
         run("--env OLD=1 --secret KEY=hush-4711", set);
         assert_eq!(run("", show), r#"["a\nb",null,null]"#, "{runtime}");
     }
     assert_eq!(world.sh("grep -rl hush-4711 $NAPBOX_HOME").stdout, "");
     world.sh("napbox run --persistent --runtime bash --timeout 1s -e 'export SET=late; sleep 9'");
-    world.ok(&format!("docker rm -f {}; napbox sweep", world.container("session-bash")));
-    assert_eq!(world.ok("napbox run --persistent --runtime bash -e 'echo $SET'"), "a b");
+    world.ok(&format!(
+        "docker rm -f {}; napbox sweep",
+        world.container("session-bash")
+    ));
+    assert_eq!(
+        world.ok("napbox run --persistent --runtime bash -e 'echo $SET'"),
+        "a b"
+    );
 }
 
 #[test]
 fn a_session_is_locked_to_its_runtime_and_a_script_overwrites_nothing() {
     let world = World::with_job("--runtime python --memory 1g");
-    world.fails("napbox run --name job --runtime node -e 1", 125, &["runtime python", "cannot run node"]);
+    world.fails(
+        "napbox run --name job --runtime node -e 1",
+        125,
+        &["runtime python", "cannot run node"],
+    );
     world.write("main.py", "import helper; print(helper.x)");
     world.ok("napbox exec job 'echo x = 5 >helper.py; echo mine >main.py'");
     assert_eq!(world.ok("napbox run --name job main.py; napbox run --name job --runtime bash -e 'cat main.py; ls -A | grep -v pycache'"), "5\nmine\nhelper.py\nmain.py");

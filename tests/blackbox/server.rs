@@ -9,7 +9,11 @@ fn it_needs_a_key_and_each_key_has_its_own_fleet() {
     world.fails("napbox serve", 1, &["needs a key"]);
     world.write("keys", "\u{feff}# ours\r\n\r\nother  SECOND\r\n");
     let _server = world.serve("--key-file keys");
-    let status = |arguments: &str| world.ok(&format!("curl -s -o /dev/null -w '%{{http_code}}' {arguments}"));
+    let status = |arguments: &str| {
+        world.ok(&format!(
+            "curl -s -o /dev/null -w '%{{http_code}}' {arguments}"
+        ))
+    };
     assert_eq!(
         [
             status("$URL/health"),
@@ -21,10 +25,19 @@ fn it_needs_a_key_and_each_key_has_its_own_fleet() {
     );
     assert!(world.ok("echo $URL").starts_with("http://127.0.0.1:"));
     assert_eq!(
-        world.call("PUT", "/v1/sandboxes/mine", &json!({ "runtime": "bash" })).1["outcome"],
+        world
+            .call("PUT", "/v1/sandboxes/mine", &json!({ "runtime": "bash" }))
+            .1["outcome"],
         "created"
     );
-    assert_eq!(world.json("api GET /v1/sandboxes").as_array().unwrap().len(), 1);
+    assert_eq!(
+        world
+            .json("api GET /v1/sandboxes")
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
     assert_eq!(
         (
             world.json("AS=SECOND api GET /v1/sandboxes"),
@@ -33,9 +46,9 @@ fn it_needs_a_key_and_each_key_has_its_own_fleet() {
         (json!([]), &json!("not_found"))
     );
     assert!(
-        world
-            .ok("api GET /metrics")
-            .contains(r#"napbox_request_seconds_count{route="/v1/sandboxes/{name}",status="200"} 1"#)
+        world.ok("api GET /metrics").contains(
+            r#"napbox_request_seconds_count{route="/v1/sandboxes/{name}",status="200"} 1"#
+        )
     );
 }
 
@@ -57,33 +70,79 @@ fn the_policy_bounds_every_way_of_asking() {
         json!({ "oci_runtime": "runc" }),
     ];
     assert_eq!(
-        world.call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash" })).1["spec"]["memory"],
+        world
+            .call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash" }))
+            .1["spec"]["memory"],
         "256MiB"
     );
     for options in forbidden {
         let calls = [
             ("PUT", "/v1/sandboxes/job", options.clone()),
             ("PATCH", "/v1/sandboxes/job", options.clone()),
-            ("POST", "/v1/run", json!({ "code": "1", "options": options })),
-            ("POST", "/v1/run", json!({ "code": "1", "sandbox": "job", "options": options })),
+            (
+                "POST",
+                "/v1/run",
+                json!({ "code": "1", "options": options }),
+            ),
+            (
+                "POST",
+                "/v1/run",
+                json!({ "code": "1", "sandbox": "job", "options": options }),
+            ),
         ];
         for (method, path, body) in calls {
             let (status, error) = world.call(method, path, &body);
-            assert_eq!((status, &error["code"]), (403, &json!("forbidden")), "{method} {body}");
+            assert_eq!(
+                (status, &error["code"]),
+                (403, &json!("forbidden")),
+                "{method} {body}"
+            );
         }
     }
     assert_eq!(world.call("PUT", "/v1/sandboxes/second", &json!({})).0, 403);
     let racing = world
         .ok(r#"for tag in a b c d; do api PUT /v1/checkpoints/$tag -d '{"sandbox": "job"}' & done; wait"#);
     assert_eq!(racing.matches(r#""code":"forbidden""#).count(), 3);
-    assert_eq!(world.call("POST", "/v1/sandboxes/job/fork", &json!({ "sandbox": "second" })).0, 403);
-    assert_eq!(world.call("POST", "/v1/run", &json!({ "code": "1", "exec": { "timeout": "off" } })).0, 403);
+    assert_eq!(
+        world
+            .call(
+                "POST",
+                "/v1/sandboxes/job/fork",
+                &json!({ "sandbox": "second" })
+            )
+            .0,
+        403
+    );
+    assert_eq!(
+        world
+            .call(
+                "POST",
+                "/v1/run",
+                &json!({ "code": "1", "exec": { "timeout": "off" } })
+            )
+            .0,
+        403
+    );
 
     world.set("NAPBOX_ISOLATION", "gvisor");
     let _stricter = world.serve("");
-    let exec = || world.call("POST", "/v1/sandboxes/job/exec", &json!({ "command": "true" })).0;
+    let exec = || {
+        world
+            .call(
+                "POST",
+                "/v1/sandboxes/job/exec",
+                &json!({ "command": "true" }),
+            )
+            .0
+    };
     assert_eq!(
-        (exec(), world.call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash" })).0, exec()),
+        (
+            exec(),
+            world
+                .call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash" }))
+                .0,
+            exec()
+        ),
         (403, 200, 200)
     );
 }
@@ -94,10 +153,19 @@ fn bodies_and_the_queue_have_limits_and_a_disconnect_cancels() {
     world.set("NAPBOX_MAX_RUNS", 1);
     world.set("NAPBOX_MAX_QUEUE", 1);
     let _server = world.serve("");
-    assert_eq!(world.json("head -c 65M /dev/zero | api POST /v1/run -T -")["code"], "too_large");
-    assert_eq!(world.json("api POST /v1/run -d '{\"code\":'")["code"], "invalid_input");
-    let sleeps =
-        |path| world.spawn(&format!(r#"api POST {path} -d '{{"code": "sleep 900", "language": "bash"}}'"#));
+    assert_eq!(
+        world.json("head -c 65M /dev/zero | api POST /v1/run -T -")["code"],
+        "too_large"
+    );
+    assert_eq!(
+        world.json("api POST /v1/run -d '{\"code\":'")["code"],
+        "invalid_input"
+    );
+    let sleeps = |path| {
+        world.spawn(&format!(
+            r#"api POST {path} -d '{{"code": "sleep 900", "language": "bash"}}'"#
+        ))
+    };
     let held = |count| {
         eventually("they are held", || {
             world
@@ -107,14 +175,22 @@ fn bodies_and_the_queue_have_limits_and_a_disconnect_cancels() {
         })
     };
     let is_sleeping = || {
-        world.containers().iter().any(|id| world.sh(&format!("docker top {id}")).stdout.contains("sleep 900"))
+        world.containers().iter().any(|id| {
+            world
+                .sh(&format!("docker top {id}"))
+                .stdout
+                .contains("sleep 900")
+        })
     };
     for path in ["/v1/run", "/v1/run/stream"] {
         let running = sleeps(path);
         eventually("it runs", is_sleeping);
         let waiting = sleeps(path);
         held(" 2");
-        assert_eq!(world.call("POST", "/v1/run", &json!({ "code": "1" })).0, 429);
+        assert_eq!(
+            world.call("POST", "/v1/run", &json!({ "code": "1" })).0,
+            429
+        );
         drop((waiting, running));
         held(" 0");
         eventually("it is cancelled", || !is_sleeping());
@@ -128,13 +204,22 @@ fn sigterm_drains_and_sigkill_loses_no_session() {
     let mut request = world.spawn(r#"api POST /v1/run/stream -d '{"code": "sleep 1; echo kept >f", "language": "bash", "persistent": true}'"#);
     assert!(request.line().contains("start"));
     server.signal(Signal::TERM);
-    assert!(std::io::read_to_string(&mut request.stdout).unwrap().contains(r#""exit_code":0"#));
+    assert!(
+        std::io::read_to_string(&mut request.stdout)
+            .unwrap()
+            .contains(r#""exit_code":0"#)
+    );
     assert_eq!(server.code(), Some(0));
     drop(world.serve(""));
     let _server = world.serve("");
     assert_eq!(
-        world.call("POST", "/v1/run", &json!({ "code": "cat f", "language": "bash", "persistent": true })).1
-            ["stdout"],
+        world
+            .call(
+                "POST",
+                "/v1/run",
+                &json!({ "code": "cat f", "language": "bash", "persistent": true })
+            )
+            .1["stdout"],
         "kept\n"
     );
 }
@@ -143,15 +228,30 @@ fn sigterm_drains_and_sigkill_loses_no_session() {
 fn large_files_stream_in_flat_memory_and_half_an_upload_replaces_nothing() {
     let mut world = World::new();
     let server = world.serve("");
-    world.call("PUT", "/v1/sandboxes/job", &json!({ "runtime": "bash", "disk": "400m" }));
+    world.call(
+        "PUT",
+        "/v1/sandboxes/job",
+        &json!({ "runtime": "bash", "disk": "400m" }),
+    );
     let file = "'/v1/sandboxes/job/files?path=a%20b/big'";
-    world
-        .ok(&format!("head -c 300M /dev/urandom >big; api PUT {file} -f -T big; api GET {file} | cmp - big"));
+    world.ok(&format!(
+        "head -c 300M /dev/urandom >big; api PUT {file} -f -T big; api GET {file} | cmp - big"
+    ));
     assert!(process_status(server.child.id(), "VmHWM") < 100 << 10);
-    assert_eq!(world.json(&format!("truncate -s 500M huge; api PUT {file} -T huge"))["code"], "too_large");
-    world.sh(&format!("truncate -s 50M half; api PUT {file} -T half --limit-rate 1M --max-time 1"));
+    assert_eq!(
+        world.json(&format!("truncate -s 500M huge; api PUT {file} -T huge"))["code"],
+        "too_large"
+    );
+    world.sh(&format!(
+        "truncate -s 50M half; api PUT {file} -T half --limit-rate 1M --max-time 1"
+    ));
     eventually("the draft is gone", || {
-        world.json("api GET '/v1/sandboxes/job/folders?path=a%20b'").as_array().unwrap().len() == 1
+        world
+            .json("api GET '/v1/sandboxes/job/folders?path=a%20b'")
+            .as_array()
+            .unwrap()
+            .len()
+            == 1
     });
     world.ok(&format!("api GET {file} | cmp - big"));
 }
@@ -165,7 +265,10 @@ fn the_command_line_works_against_a_server() {
     world.fails("napbox ls --key wrong", 1, &["Invalid API key"]);
     world.set("NAPBOX_KEY", "KEY");
     assert_eq!(
-        [world.outcome("create job --runtime bash"), world.outcome("update job --memory 1g")],
+        [
+            world.outcome("create job --runtime bash"),
+            world.outcome("update job --memory 1g")
+        ],
         ["created", "adjusted"]
     );
     world.ok("mkdir -p tree/sub; head -c 1000000 /dev/urandom >tree/sub/blob; ln -s sub/blob tree/link; chmod 700 tree/sub tree/sub/blob
@@ -175,7 +278,9 @@ fn the_command_line_works_against_a_server() {
     world.fails("napbox exec job no-such-program x", 127, &["not found"]);
     let id = world.ok("napbox exec job -d 'echo up; sleep 900'");
     world.fails(
-        &format!("napbox ps job | grep -q {id}; napbox kill job {id} -s TERM; napbox wait job {id}"),
+        &format!(
+            "napbox ps job | grep -q {id}; napbox kill job {id} -s TERM; napbox wait job {id}"
+        ),
         143,
         &[],
     );
@@ -185,7 +290,9 @@ fn the_command_line_works_against_a_server() {
     assert_eq!(caller.line(), "up");
     caller.signal(Signal::INT);
     assert_eq!(caller.code(), Some(130));
-    eventually("it is cancelled", || world.info("job")["running"] == json!([]));
+    eventually("it is cancelled", || {
+        world.info("job")["running"] == json!([])
+    });
 
     world.ok("napbox checkpoint create job a; napbox checkpoint export a a.tar; napbox checkpoint import a.tar --tag b; napbox checkpoint rm a");
     assert_eq!(world.ok("napbox create copy --from b >&2; napbox fork copy twin >&2; napbox exec twin ls; napbox stop job; napbox rm --all --yes"), "tree\njob\ncopy\njob\ntwin");
@@ -206,14 +313,27 @@ fn a_comment_is_never_a_key_and_no_error_shows_one() {
         format!("[team-1]\nci: {SECRET}"),
     ] {
         world.write("keys", format!("# keys\n{line}\n"));
-        let ran = world.fails("napbox serve --port 0 --key-file keys", 1, &["keys, line 2"]);
+        let ran = world.fails(
+            "napbox serve --port 0 --key-file keys",
+            1,
+            &["keys, line 2"],
+        );
         assert!(!ran.stderr.contains(SECRET), "{ran:?}");
     }
-    world.write("keys", format!("{SECRET} #ci\r\nproduction: k1 # short\r\n"));
+    world.write(
+        "keys",
+        format!("{SECRET} #ci\r\nproduction: k1 # short\r\n"),
+    );
     let _server = world.serve("--key-file keys");
-    let status =
-        |key: &str| world.ok(&format!("AS='{key}' api GET /v1/checkpoints -o /dev/null -w '%{{http_code}}'"));
-    assert_eq!([SECRET, "k1", "#ci", "short"].map(status), ["200", "200", "403", "403"]);
+    let status = |key: &str| {
+        world.ok(&format!(
+            "AS='{key}' api GET /v1/checkpoints -o /dev/null -w '%{{http_code}}'"
+        ))
+    };
+    assert_eq!(
+        [SECRET, "k1", "#ci", "short"].map(status),
+        ["200", "200", "403", "403"]
+    );
     assert!(!world.ok("ls $NAPBOX_HOME/tenants").contains(SECRET));
 }
 

@@ -24,7 +24,9 @@ impl Screen {
 
     #[track_caller]
     fn shows(&self, text: &str) {
-        eventually(&format!("the screen shows {text:?}"), || self.tmux("capture-pane -p").contains(text));
+        eventually(&format!("the screen shows {text:?}"), || {
+            self.tmux("capture-pane -p").contains(text)
+        });
     }
 }
 
@@ -46,7 +48,9 @@ fn a_shell_has_job_control_and_follows_the_windows_size() {
     screen.type_line("fg");
     screen.shows("fg\nsleep 900");
     screen.tmux("send-keys C-c");
-    eventually("it has gone", || !screen.0.processes().contains("sleep 900"));
+    eventually("it has gone", || {
+        !screen.0.processes().contains("sleep 900")
+    });
     screen.tmux("resize-window -x 100 -y 30");
     screen.type_line("until [ \"$(stty size)\" != '24 80' ]; do :; done; stty size; exit 4");
     screen.shows("30 100");
@@ -60,9 +64,14 @@ fn a_full_screen_editor_works_and_the_terminal_is_restored_whatever_happens() {
     screen.shows("Write Out");
     screen.type_line("héllo");
     screen.tmux("send-keys C-s C-x");
-    eventually("it is saved", || screen.0.sh("napbox exec job cat note").stdout == "héllo");
+    eventually("it is saved", || {
+        screen.0.sh("napbox exec job cat note").stdout == "héllo"
+    });
 
-    let endings = ["kill $(cat pid)".to_owned(), format!("docker rm -f {}", screen.0.container("job"))];
+    let endings = [
+        "kill $(cat pid)".to_owned(),
+        format!("docker rm -f {}", screen.0.container("job")),
+    ];
     for (round, ending) in endings.iter().enumerate() {
         screen.shows("host:");
         screen.type_line(&format!("sh -c 'echo $$ >pid; exec napbox exec job -t \"echo up$((0+{round})); sleep 900\"'; [ $before = $(stty -g) ] && echo restored$((0+{round}))"));

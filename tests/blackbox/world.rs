@@ -33,17 +33,27 @@ pub fn binary() -> PathBuf {
 
 impl World {
     pub fn new() -> Self {
-        let root = tempfile::Builder::new().prefix("napbox-test-").tempdir().unwrap();
+        let root = tempfile::Builder::new()
+            .prefix("napbox-test-")
+            .tempdir()
+            .unwrap();
         fs::create_dir(root.path().join("work")).unwrap();
         fs::write(root.path().join("config.toml"), "").unwrap();
-        Self { home: root.path().join("state"), root, env: Vec::new() }
+        Self {
+            home: root.path().join("state"),
+            root,
+            env: Vec::new(),
+        }
     }
 
     /// A world with the running sandbox `job`.
     pub fn with_job(options: &str) -> Self {
         let world = Self::new();
-        let runtime =
-            if options.contains("--runtime") || options.contains("--image") { "" } else { "--runtime bash" };
+        let runtime = if options.contains("--runtime") || options.contains("--image") {
+            ""
+        } else {
+            "--runtime bash"
+        };
         world.ok(&format!("napbox create job {runtime} {options}"));
         world
     }
@@ -67,9 +77,17 @@ impl World {
             .args(["-c", &format!("set -eo pipefail; {script}")])
             .current_dir(self.path(""))
             .stdin(Stdio::null());
+        command.env(
+            "PATH",
+            format!(
+                "{}:{}",
+                binary().parent().unwrap().display(),
+                env::var("PATH").unwrap()
+            ),
+        );
         command
-            .env("PATH", format!("{}:{}", binary().parent().unwrap().display(), env::var("PATH").unwrap()));
-        command.env("NAPBOX_HOME", &self.home).env("NAPBOX_CONFIG", self.root.path().join("config.toml"));
+            .env("NAPBOX_HOME", &self.home)
+            .env("NAPBOX_CONFIG", self.root.path().join("config.toml"));
         command.envs(self.env.clone());
         command
     }
@@ -96,7 +114,10 @@ impl World {
     #[track_caller]
     pub fn fails(&self, script: &str, code: i32, words: &[&str]) -> Ran {
         let ran = self.sh(script);
-        assert!(ran.code == code && words.iter().all(|word| ran.stderr.contains(word)), "{script}\n{ran:#?}");
+        assert!(
+            ran.code == code && words.iter().all(|word| ran.stderr.contains(word)),
+            "{script}\n{ran:#?}"
+        );
         ran
     }
 
@@ -118,18 +139,24 @@ impl World {
     #[track_caller]
     pub fn outcome(&self, arguments: &str) -> String {
         let result = self.json(&format!("napbox --json {arguments}"));
-        result["outcome"].as_str().unwrap_or_else(|| panic!("{arguments}: {result}")).into()
+        result["outcome"]
+            .as_str()
+            .unwrap_or_else(|| panic!("{arguments}: {result}"))
+            .into()
     }
 
     /// Waits for the sandbox to stop, and returns the reason.
     #[track_caller]
     pub fn stop_reason(&self, name: &str) -> String {
-        eventually("the sandbox stops", || self.info(name)["state"] != "running");
+        eventually("the sandbox stops", || {
+            self.info(name)["state"] != "running"
+        });
         self.info(name)["stop_reason"].as_str().unwrap().into()
     }
 
-    /// The command lines of the processes in `job`, but for the watchdog's and the one that looks. It has to be
-    /// running already, as a sandbox that has crashed and is started again has none either.
+    /// The command lines of the processes in `job`, but for the watchdog's and the one that looks.
+    /// It has to be running already, as a sandbox that has crashed and is started again has none
+    /// either.
     #[track_caller]
     pub fn processes(&self) -> String {
         assert_eq!(self.info("job")["state"], "running");
@@ -138,10 +165,16 @@ impl World {
         );
         let is_workload =
             |line: &&str| !line.is_empty() && !line.contains("napbox") && !line.contains("cmdline");
-        all.lines().filter(is_workload).collect::<Vec<_>>().join("\n").trim_end().into()
+        all.lines()
+            .filter(is_workload)
+            .collect::<Vec<_>>()
+            .join("\n")
+            .trim_end()
+            .into()
     }
 
-    /// This host's address on Docker's bridge. A new engine does not report it until its second start.
+    /// This host's address on Docker's bridge. A new engine does not report it until its second
+    /// start.
     pub fn gateway(&self) -> String {
         self.ok("ip -4 -brief address show docker0 | awk '{ sub(\"/.*\", \"\", $3); print $3 }'")
     }
@@ -163,17 +196,31 @@ impl World {
 
     fn try_containers(&self) -> Option<Vec<String>> {
         use sha2::Digest;
-        let tenants =
-            fs::read_dir(self.home.join("tenants")).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let tenants = fs::read_dir(self.home.join("tenants"))
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path());
         let list = |home: PathBuf| {
-            let hash =
-                sha2::Sha256::digest(format!("{}\0", home.canonicalize().unwrap_or_default().display()));
+            let hash = sha2::Sha256::digest(format!(
+                "{}\0",
+                home.canonicalize().unwrap_or_default().display()
+            ));
             let scope: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-            let listed = self.sh(&format!("docker ps -aq --no-trunc --filter label=napbox.scope={scope}"));
+            let listed = self.sh(&format!(
+                "docker ps -aq --no-trunc --filter label=napbox.scope={scope}"
+            ));
             (listed.code == 0).then_some(listed.stdout)
         };
-        let lists: Vec<String> = tenants.chain([self.home.clone()]).map(list).collect::<Option<_>>()?;
-        Some(lists.iter().flat_map(|ids| ids.lines().map(String::from)).collect())
+        let lists: Vec<String> = tenants
+            .chain([self.home.clone()])
+            .map(list)
+            .collect::<Option<_>>()?;
+        Some(
+            lists
+                .iter()
+                .flat_map(|ids| ids.lines().map(String::from))
+                .collect(),
+        )
     }
 
     /// What the state folder holds besides caches and empty areas.
@@ -189,18 +236,23 @@ impl World {
             .process_group(0)
             .spawn()
             .unwrap();
-        Background { stdout: BufReader::new(child.stdout.take().unwrap()), child }
+        Background {
+            stdout: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        }
     }
 
-    /// Starts `napbox serve` with the key KEY, and points `$URL` and the shell function `api` at it.
+    /// Starts `napbox serve` with the key KEY, and points `$URL` and the shell function `api` at
+    /// it.
     pub fn serve(&mut self, arguments: &str) -> Background {
         self.serve_after("", arguments)
     }
 
     /// The same, in a shell that has run `prelude`.
     pub fn serve_after(&mut self, prelude: &str, arguments: &str) -> Background {
-        let mut server =
-            self.spawn(&format!("{prelude}\nexec napbox serve --port 0 --key KEY --json {arguments}"));
+        let mut server = self.spawn(&format!(
+            "{prelude}\nexec napbox serve --port 0 --key KEY --json {arguments}"
+        ));
         let ready: Value = serde_json::from_str(&server.line()).unwrap();
         self.set("URL", ready["address"].as_str().unwrap());
         self.set(
@@ -213,10 +265,14 @@ impl World {
     /// The status and the JSON body of one request.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
         self.write("body.json", body.to_string());
-        let answer =
-            self.ok(&format!("api {method} '{path}' --data-binary @body.json -w '\n%{{http_code}}'"));
+        let answer = self.ok(&format!(
+            "api {method} '{path}' --data-binary @body.json -w '\n%{{http_code}}'"
+        ));
         let (body, status) = answer.rsplit_once('\n').unwrap();
-        (status.parse().unwrap(), serde_json::from_str(body).unwrap_or_default())
+        (
+            status.parse().unwrap(),
+            serde_json::from_str(body).unwrap_or_default(),
+        )
     }
 
     /// The events of a stream.
@@ -241,8 +297,9 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        self.env
-            .retain(|(name, _)| !["NAPBOX_ENGINE", "NAPBOX_HOST", "NAPBOX_CONFIG"].contains(&name.as_str()));
+        self.env.retain(|(name, _)| {
+            !["NAPBOX_ENGINE", "NAPBOX_HOST", "NAPBOX_CONFIG"].contains(&name.as_str())
+        });
         // A test may have ended its own engine.
         let containers = self.try_containers().unwrap_or_default();
         if !containers.is_empty() {
@@ -270,7 +327,10 @@ impl Background {
     }
 
     pub fn signal(&self, signal: rustix::process::Signal) {
-        let _ = rustix::process::kill_process_group(rustix::process::Pid::from_child(&self.child), signal);
+        let _ = rustix::process::kill_process_group(
+            rustix::process::Pid::from_child(&self.child),
+            signal,
+        );
     }
 
     pub fn code(&mut self) -> Option<i32> {
@@ -287,12 +347,16 @@ impl Drop for Background {
     }
 }
 
-/// Waits for something that has to happen. The limit is no measure of speed, only the end of waiting.
+/// Waits for something that has to happen. The limit is no measure of speed, only the end of
+/// waiting.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(60), "timed out waiting until {what}");
+        assert!(
+            began.elapsed() < Duration::from_secs(60),
+            "timed out waiting until {what}"
+        );
         pause(100);
     }
 }
@@ -303,6 +367,16 @@ pub fn pause(millis: u64) {
 
 /// A field of `/proc/PID/status`, as a number.
 pub fn process_status(pid: impl std::fmt::Display, field: &str) -> u64 {
-    let status = fs::read_to_string(Path::new("/proc").join(pid.to_string()).join("status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+    let status =
+        fs::read_to_string(Path::new("/proc").join(pid.to_string()).join("status")).unwrap();
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix(field)?
+                .split_whitespace()
+                .nth(1)?
+                .parse()
+                .ok()
+        })
+        .unwrap()
 }

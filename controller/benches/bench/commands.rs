@@ -12,17 +12,29 @@ use napbox::{Command, Options, Runtime};
 use crate::{
     engine::Engine,
     rig::{
-        NAPBOX, Rig, Target::*, at_least, at_most, bash, bounded, compare, median, middle, once, run_true,
-        status_field,
+        NAPBOX, Rig, Target::*, at_least, at_most, bash, bounded, compare, median, middle, once,
+        run_true, status_field,
     },
 };
 
 pub async fn commands(rig: &Rig) {
     let engine = Engine::connect().await;
     let (sandbox, container) = rig.sandbox("job", &bash()).await;
-    let api = ("exec API", median(40, async |_| engine.exec(&container).await).await);
-    compare("`true`, library", median(2000, async |_| run_true(&sandbox).await).await, api, Faster(25.0));
-    let relayed = rig.fleet_with("transport", "relay").sandbox("job").await.unwrap();
+    let api = (
+        "exec API",
+        median(40, async |_| engine.exec(&container).await).await,
+    );
+    compare(
+        "`true`, library",
+        median(2000, async |_| run_true(&sandbox).await).await,
+        api,
+        Faster(25.0),
+    );
+    let relayed = rig
+        .fleet_with("transport", "relay")
+        .sandbox("job")
+        .await
+        .unwrap();
     compare(
         "`true` over the relay, library",
         median(500, async |_| run_true(&relayed).await).await,
@@ -30,8 +42,13 @@ pub async fn commands(rig: &Rig) {
         Faster(15.0),
     );
     drop(relayed);
-    let docker =
-        ("`docker exec`", median(30, async |_| rig.process(&["docker", "exec", &container, "true"])).await);
+    let docker = (
+        "`docker exec`",
+        median(30, async |_| {
+            rig.process(&["docker", "exec", &container, "true"])
+        })
+        .await,
+    );
     compare(
         "`true`, `napbox exec`",
         median(300, async |_| rig.process(&[NAPBOX, "exec", "job", "true"])).await,
@@ -39,7 +56,12 @@ pub async fn commands(rig: &Rig) {
         Faster(12.0),
     );
 
-    let leaves_a_writer = async |_| sandbox.exec(Command::shell("sleep 5 & echo ok")).await.unwrap();
+    let leaves_a_writer = async |_| {
+        sandbox
+            .exec(Command::shell("sleep 5 & echo ok"))
+            .await
+            .unwrap()
+    };
     at_most(
         "A command that leaves a process holding its output",
         median(11, leaves_a_writer).await,
@@ -48,10 +70,23 @@ pub async fn commands(rig: &Rig) {
     );
     sandbox.exec(Command::shell("sleep 5")).await.unwrap();
 
-    let ours = once(join_all((0..8).map(|_| median(499, async |_| run_true(&sandbox).await)))).await / 4000.0;
+    let ours = once(join_all(
+        (0..8).map(|_| median(499, async |_| run_true(&sandbox).await)),
+    ))
+    .await
+        / 4000.0;
     let theirs =
-        once(join_all((0..8).map(|_| median(14, async |_| engine.exec(&container).await)))).await / 120.0;
-    compare("Each of many commands, 8 at a time", ours, ("exec API", theirs), Faster(25.0));
+        once(join_all((0..8).map(|_| {
+            median(14, async |_| engine.exec(&container).await)
+        })))
+        .await
+            / 120.0;
+    compare(
+        "Each of many commands, 8 at a time",
+        ours,
+        ("exec API", theirs),
+        Faster(25.0),
+    );
 
     let mut peak: f64 = 0.0;
     let mut drain = |argv: &[&str]| {
@@ -71,7 +106,10 @@ pub async fn commands(rig: &Rig) {
         }
         assert!(child.wait().unwrap().success() && total == 1_000_000_000);
     };
-    let docker = ("`docker exec`", median(3, async |_| drain(&["docker", "exec", &container])).await);
+    let docker = (
+        "`docker exec`",
+        median(3, async |_| drain(&["docker", "exec", &container])).await,
+    );
     compare(
         "1 GB of output, `napbox exec`",
         median(3, async |_| drain(&[NAPBOX, "exec", "job"])).await,
@@ -84,7 +122,8 @@ pub async fn commands(rig: &Rig) {
 pub async fn watchdog(rig: &Rig) {
     let idle = Duration::from_millis(500);
     let mut late = Vec::new();
-    let host_pid = |container: &str| rig.process(&["docker", "inspect", "-f", "{{.State.Pid}}", container]);
+    let host_pid =
+        |container: &str| rig.process(&["docker", "inspect", "-f", "{{.State.Pid}}", container]);
     for _ in 0..10 {
         let (sandbox, container) = rig.sandbox("job", &bash().idle(idle)).await;
         let stat = format!("/proc/{}/stat", host_pid(&container));
@@ -101,7 +140,12 @@ pub async fn watchdog(rig: &Rig) {
         "ms",
         0.0..=50.0,
     );
-    bounded("… latest of 10", late.iter().copied().fold(0.0, f64::max), "ms", 0.0..=50.0);
+    bounded(
+        "… latest of 10",
+        late.iter().copied().fold(0.0, f64::max),
+        "ms",
+        0.0..=50.0,
+    );
 
     let (sandbox, container) = rig.sandbox("idle", &bash()).await;
     let pid = host_pid(&container);
@@ -115,7 +159,12 @@ pub async fn watchdog(rig: &Rig) {
         "",
         0.0,
     );
-    at_most("… its private memory", status_field(&pid, "RssAnon"), "KiB", 256.0);
+    at_most(
+        "… its private memory",
+        status_field(&pid, "RssAnon"),
+        "KiB",
+        256.0,
+    );
     let kilobytes = f64::from(u32::try_from(napbox::WATCHDOG.len()).unwrap()) / 1000.0;
     at_most("… its size", kilobytes, "KB", 800.0);
 }
@@ -133,20 +182,33 @@ while True:
 ";
 
 pub async fn interactive(rig: &Rig) {
-    let (sandbox, _) = rig.sandbox("job", &Options::new().runtime(Runtime::Python)).await;
-    let piped =
-        |argv: &[&str]| rig.command(argv).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (sandbox, _) = rig
+        .sandbox("job", &Options::new().runtime(Runtime::Python))
+        .await;
+    let piped = |argv: &[&str]| {
+        rig.command(argv)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
     let mut shell = piped(&[NAPBOX, "exec", "job", "-t", "cat"]);
     let mut keys = shell.stdin.take().unwrap();
     let mut screen = shell.stdout.take().unwrap();
-    let echo =
-        median(1000, async |_| keys.write_all(b"x").and_then(|()| screen.read_exact(&mut [0])).unwrap())
-            .await;
+    let echo = median(1000, async |_| {
+        keys.write_all(b"x")
+            .and_then(|()| screen.read_exact(&mut [0]))
+            .unwrap()
+    })
+    .await;
     at_most("A keystroke's echo, `napbox exec -t`", echo, "ms", 1.0);
     drop(keys);
     shell.wait().unwrap();
 
-    let mut server = sandbox.spawn(Command::new(["python3", "-c", SERVER])).await.unwrap();
+    let mut server = sandbox
+        .spawn(Command::new(["python3", "-c", SERVER]))
+        .await
+        .unwrap();
     server.next().await.unwrap();
     let mut forward = piped(&[NAPBOX, "forward", "job", "0:7000"]);
     let address: Vec<u8> = std::io::BufReader::new(forward.stdout.take().unwrap())
@@ -156,7 +218,10 @@ pub async fn interactive(rig: &Rig) {
         .collect();
     let connect = || std::net::TcpStream::connect(str::from_utf8(&address).unwrap()).unwrap();
     let ping = |mut stream: &std::net::TcpStream| {
-        stream.write_all(b"p").and_then(|()| stream.read_exact(&mut [0])).unwrap()
+        stream
+            .write_all(b"p")
+            .and_then(|()| stream.read_exact(&mut [0]))
+            .unwrap()
     };
     at_most(
         "A request on a new forwarded connection, in all",
@@ -178,6 +243,11 @@ pub async fn interactive(rig: &Rig) {
             .await,
         );
     }
-    at_least("A forwarded port's throughput", 1e6 / middle(times), "MB/s", 500.0);
+    at_least(
+        "A forwarded port's throughput",
+        1e6 / middle(times),
+        "MB/s",
+        500.0,
+    );
     forward.kill().and_then(|()| forward.wait()).unwrap();
 }

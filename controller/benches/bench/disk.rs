@@ -27,16 +27,27 @@ pub async fn limit(rig: &Rig) {
         &volume,
     ];
     let image = image(Runtime::Bash);
-    let container = rig
-        .process(&[&["docker", "run", "--detach", "--rm"], &limits[..], &[&image, "sleep", "900"]].concat());
+    let container = rig.process(
+        &[
+            &["docker", "run", "--detach", "--rm"],
+            &limits[..],
+            &[&image, "sleep", "900"],
+        ]
+        .concat(),
+    );
     let build = async |sandbox: &Sandbox| {
-        let built = sandbox.exec(Command::new(["bash", "-c", BUILD])).await.unwrap();
+        let built = sandbox
+            .exec(Command::new(["bash", "-c", BUILD]))
+            .await
+            .unwrap();
         assert!(built.exit.success(), "{built:?}");
         span(&built.stdout_text())
     };
     let [mut unlimited, mut in_roomy, mut in_tight] = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
-        unlimited.push(span(&rig.process(&["docker", "exec", &container, "bash", "-c", BUILD])));
+        unlimited.push(span(
+            &rig.process(&["docker", "exec", &container, "bash", "-c", BUILD]),
+        ));
         in_roomy.push(build(&roomy).await);
         in_tight.push(build(&tight).await);
     }
@@ -48,5 +59,10 @@ pub async fn limit(rig: &Rig) {
         baseline,
         Within(1.05),
     );
-    compare("… where it fills four fifths of the limit", middle(in_tight), baseline, Within(1.05));
+    compare(
+        "… where it fills four fifths of the limit",
+        middle(in_tight),
+        baseline,
+        Within(1.05),
+    );
 }

@@ -15,7 +15,13 @@ pub struct Engine(pub Docker);
 
 impl Engine {
     pub async fn connect() -> Self {
-        Self(Docker::connect_with_defaults().unwrap().negotiate_version().await.unwrap())
+        Self(
+            Docker::connect_with_defaults()
+                .unwrap()
+                .negotiate_version()
+                .await
+                .unwrap(),
+        )
     }
 
     /// Runs `true`, reads its output and gets its status.
@@ -27,7 +33,8 @@ impl Engine {
             ..Default::default()
         };
         let id = self.0.create_exec(container, config).await.unwrap().id;
-        let StartExecResults::Attached { output, .. } = self.0.start_exec(&id, None).await.unwrap() else {
+        let StartExecResults::Attached { output, .. } = self.0.start_exec(&id, None).await.unwrap()
+        else {
             panic!("not attached")
         };
         output.count().await;
@@ -36,11 +43,16 @@ impl Engine {
 
     pub async fn set_memory(&self, container: &str, memory: Size) {
         let bytes = Some(i64::try_from(memory.as_bytes()).unwrap());
-        let update = ContainerUpdateBody { memory: bytes, memory_swap: bytes, ..Default::default() };
+        let update = ContainerUpdateBody {
+            memory: bytes,
+            memory_swap: bytes,
+            ..Default::default()
+        };
         self.0.update_container(container, update).await.unwrap();
     }
 
-    /// The median time to create and start a container with napbox's default limits, and run a command in it.
+    /// The median time to create and start a container with napbox's default limits, and run a
+    /// command in it.
     pub async fn cold_start(&self, rounds: u32) -> f64 {
         let host_config = HostConfig {
             memory: Some(512 << 20),
@@ -62,13 +74,24 @@ impl Engine {
         for _ in 0..rounds {
             let mut id = String::new();
             let start = async {
-                id = self.0.create_container(None, body.clone()).await.unwrap().id;
+                id = self
+                    .0
+                    .create_container(None, body.clone())
+                    .await
+                    .unwrap()
+                    .id;
                 self.0.start_container(&id, None).await.unwrap();
                 self.exec(&id).await;
             };
             times.push(once(start).await);
             self.0
-                .remove_container(&id, Some(RemoveContainerOptions { force: true, ..Default::default() }))
+                .remove_container(
+                    &id,
+                    Some(RemoveContainerOptions {
+                        force: true,
+                        ..Default::default()
+                    }),
+                )
                 .await
                 .unwrap();
         }

@@ -16,8 +16,13 @@ echo $((($(date +%s%N) - a) / 1000000))"#;
 
 pub async fn levels(rig: &Rig) {
     let engine = Engine::connect().await;
-    let (sandbox, container) = rig.sandbox("job", &bash().isolation(Isolation::Gvisor)).await;
-    let api = ("exec API there", median(30, async |_| engine.exec(&container).await).await);
+    let (sandbox, container) = rig
+        .sandbox("job", &bash().isolation(Isolation::Gvisor))
+        .await;
+    let api = (
+        "exec API there",
+        median(30, async |_| engine.exec(&container).await).await,
+    );
     compare(
         "`true` under gVisor, library",
         median(200, async |_| run_true(&sandbox).await).await,
@@ -25,8 +30,14 @@ pub async fn levels(rig: &Rig) {
         Faster(3.0),
     );
 
-    let bare = once(sandbox.exec(Command::shell("for n in $(seq 100); do /bin/true; done"))).await / 100.0;
-    compare("… the floor: a shell there starting `true`", bare, api, Faster(3.0));
+    let bare =
+        once(sandbox.exec(Command::shell("for n in $(seq 100); do /bin/true; done"))).await / 100.0;
+    compare(
+        "… the floor: a shell there starting `true`",
+        bare,
+        api,
+        Faster(3.0),
+    );
 
     let fleet = rig.fleet_with("emulate_microvm", "true");
     let toolkit = format!("napbox/microvm:{}", env!("CARGO_PKG_VERSION"));
@@ -34,7 +45,13 @@ pub async fn levels(rig: &Rig) {
     let mut bare = Vec::new();
     for _ in 0..5 {
         ours.push(
-            once(async { fleet.create("guest", &bash().isolation(Isolation::Microvm)).await.unwrap() }).await,
+            once(async {
+                fleet
+                    .create("guest", &bash().isolation(Isolation::Microvm))
+                    .await
+                    .unwrap()
+            })
+            .await,
         );
         fleet.remove("guest").await.unwrap();
         bare.push(
@@ -54,13 +71,17 @@ pub async fn levels(rig: &Rig) {
             .unwrap(),
         );
     }
-    compare("An emulated microVM ready", middle(ours), ("QEMU's bare boot", middle(bare)), Within(1.5));
+    compare(
+        "An emulated microVM ready",
+        middle(ours),
+        ("QEMU's bare boot", middle(bare)),
+        Within(1.5),
+    );
 }
 
 pub async fn checkpoints(rig: &Rig) {
     let (sandbox, container) = rig.sandbox("job", &bash()).await;
-    let fill =
-        "for d in $(seq 300); do mkdir $d; head -c 400000 /dev/urandom | split -b 4000 - $d/; done; sync";
+    let fill = "for d in $(seq 300); do mkdir $d; head -c 400000 /dev/urandom | split -b 4000 - $d/; done; sync";
     sandbox.exec(Command::shell(fill)).await.unwrap();
     let workspace = sandbox.workspace().unwrap();
     let mut times = [const { Vec::new() }; 3];
@@ -71,9 +92,18 @@ pub async fn checkpoints(rig: &Rig) {
         );
         times[0].push(once(async { rig.process(&["sh", "-c", &by_hand]) }).await);
         rig.process(&["sync"]);
-        times[1].push(once(async { rig.fleet.checkpoint("job", &format!("c{round}")).await.unwrap() }).await);
+        times[1].push(
+            once(async {
+                rig.fleet
+                    .checkpoint("job", &format!("c{round}"))
+                    .await
+                    .unwrap()
+            })
+            .await,
+        );
         rig.process(&["sync"]);
-        times[2].push(once(async { rig.fleet.fork("job", &format!("f{round}")).await.unwrap() }).await);
+        times[2]
+            .push(once(async { rig.fleet.fork("job", &format!("f{round}")).await.unwrap() }).await);
         rig.process(&["sync"]);
     }
     let [by_hand, checkpoint, fork] = times.map(middle);
@@ -84,5 +114,9 @@ pub async fn checkpoints(rig: &Rig) {
         Within(1.0),
     );
     compare("A fork of them", fork, ("the same", by_hand), Within(1.0));
-    rig.process(&["sh", "-c", "docker rmi $(cat image*); rm -r $NAPBOX_HOME/tags"]);
+    rig.process(&[
+        "sh",
+        "-c",
+        "docker rmi $(cat image*); rm -r $NAPBOX_HOME/tags",
+    ]);
 }

@@ -58,13 +58,23 @@ groups! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let mut wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let mut wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
     if let Some(unknown) = wanted.iter().find(|name| !GROUPS.contains(&name.as_str())) {
-        eprintln!("there is no group {unknown}; the groups are: {}", GROUPS.join(" "));
+        eprintln!(
+            "there is no group {unknown}; the groups are: {}",
+            GROUPS.join(" ")
+        );
         return ExitCode::from(2);
     }
     if wanted.is_empty() {
-        wanted = GROUPS.iter().filter(|group| is_usual(group)).map(ToString::to_string).collect();
+        wanted = GROUPS
+            .iter()
+            .filter(|group| is_usual(group))
+            .map(ToString::to_string)
+            .collect();
     }
     if let Some(released) = std::env::var_os(RELEASED) {
         return release::compare(released.as_ref(), &wanted);

@@ -7,7 +7,8 @@ use std::{
 
 use crate::rig::{middle, number};
 
-/// One round cannot tell a tenth from noise, so a group with a figure that is worse gets this many, and their medians count.
+/// One round cannot tell a tenth from noise, so a group with a figure that is worse gets this many,
+/// and their medians count.
 const MOST_ROUNDS: usize = 3;
 const TOLERATED: f64 = 1.1;
 
@@ -22,7 +23,9 @@ struct Figure {
 impl Figure {
     fn parse(row: &str) -> Option<Self> {
         let cells: Vec<&str> = row.split('|').map(str::trim).collect();
-        let ["", what, measured, _baseline, _result, target, _met, ""] = cells[..] else { return None };
+        let ["", what, measured, _baseline, _result, target, _met, ""] = cells[..] else {
+            return None;
+        };
         let (value, unit) = measured.split_once(' ').unwrap_or((measured, ""));
         Some(Self {
             what: what.into(),
@@ -46,8 +49,15 @@ fn take_round(program: &Path, group: &str, figures: &mut Vec<Figure>) {
         .output()
         .unwrap();
     // A missed target is 1, and leaves the table whole.
-    assert!(matches!(output.status.code(), Some(0 | 1)), "{} {group} failed", program.display());
-    for row in String::from_utf8_lossy(&output.stdout).lines().filter_map(Figure::parse) {
+    assert!(
+        matches!(output.status.code(), Some(0 | 1)),
+        "{} {group} failed",
+        program.display()
+    );
+    for row in String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .filter_map(Figure::parse)
+    {
         match figures.iter_mut().find(|figure| figure.what == row.what) {
             Some(figure) => figure.values.extend(row.values),
             None => figures.push(row),
@@ -74,7 +84,11 @@ impl Pair<'_> {
     fn print(&self) {
         let Figure { what, unit, .. } = self.ours;
         let now = self.ours.median();
-        let ratio = if self.before > 0.0 { format!("{:.2}", now / self.before) } else { String::new() };
+        let ratio = if self.before > 0.0 {
+            format!("{:.2}", now / self.before)
+        } else {
+            String::new()
+        };
         let verdict = if self.holds() { "yes" } else { "**no**" };
         println!(
             "| {what} | {} {unit} | {} {unit} | {ratio} | {verdict} |",
@@ -86,7 +100,10 @@ impl Pair<'_> {
 
 fn pairs<'a>(ours: &'a [Figure], theirs: &[Figure]) -> Vec<Pair<'a>> {
     let pair = |ours: &'a Figure| {
-        Some(Pair { ours, before: theirs.iter().find(|old| old.what == ours.what)?.median() })
+        Some(Pair {
+            ours,
+            before: theirs.iter().find(|old| old.what == ours.what)?.median(),
+        })
     };
     ours.iter().filter_map(pair).collect()
 }

@@ -31,7 +31,10 @@ impl Rig {
         let mut settings = Settings::default();
         settings.home = folder.path().join("state");
         settings.housekeeping = Timeout::Off;
-        Self { fleet: Fleet::open(settings).unwrap(), folder }
+        Self {
+            fleet: Fleet::open(settings).unwrap(),
+            folder,
+        }
     }
 
     pub fn fleet_with(&self, key: &str, value: &str) -> Fleet {
@@ -60,7 +63,11 @@ impl Rig {
     /// Runs a whole process, and returns its output.
     pub fn process(&self, argv: &[&str]) -> String {
         let output = self.command(argv).output().unwrap();
-        assert!(output.status.success(), "{argv:?}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{argv:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).trim().to_owned()
     }
 
@@ -73,7 +80,14 @@ impl Rig {
 }
 
 pub async fn run_true(sandbox: &Sandbox) {
-    assert!(sandbox.exec(Command::new(["true"])).await.unwrap().exit.success());
+    assert!(
+        sandbox
+            .exec(Command::new(["true"]))
+            .await
+            .unwrap()
+            .exit
+            .success()
+    );
 }
 
 pub fn middle(mut times: Vec<f64>) -> f64 {
@@ -104,7 +118,16 @@ pub fn span(line: &str) -> f64 {
 
 pub fn status_field(pid: impl std::fmt::Display, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix(field)?
+                .split_whitespace()
+                .nth(1)?
+                .parse()
+                .ok()
+        })
+        .unwrap()
 }
 
 pub enum Target {
@@ -117,7 +140,14 @@ pub enum Target {
 }
 
 pub fn number(value: f64) -> String {
-    format!("{value:.*}", if value.abs() < 10.0 { 2 } else { usize::from(value.abs() < 100.0) })
+    format!(
+        "{value:.*}",
+        if value.abs() < 10.0 {
+            2
+        } else {
+            usize::from(value.abs() < 100.0)
+        }
+    )
 }
 
 static MISSED: AtomicU32 = AtomicU32::new(0);
@@ -132,21 +162,31 @@ fn row(cells: [&str; 5], met: bool) {
         MISSED.fetch_add(1, Ordering::Relaxed);
     }
 
-    println!("| {} | {} |", cells.join(" | "), if met { "yes" } else { "**no**" });
+    println!(
+        "| {} | {} |",
+        cells.join(" | "),
+        if met { "yes" } else { "**no**" }
+    );
 }
 
 /// Both times are in milliseconds.
 pub fn compare(what: &str, ours: f64, (baseline, theirs): (&str, f64), target: Target) {
     let (result, target, met) = match target {
-        Target::Faster(times) => {
-            (format!("{:.1}× faster", theirs / ours), format!("{times}×"), theirs / ours >= times)
-        }
-        Target::Within(times) => {
-            (format!("{:.2}× the time", ours / theirs), format!("≤ {times}×"), ours / theirs <= times)
-        }
-        Target::Plus(millis) => {
-            (format!("{:+.2} ms", ours - theirs), format!("≤ +{millis} ms"), ours - theirs <= millis)
-        }
+        Target::Faster(times) => (
+            format!("{:.1}× faster", theirs / ours),
+            format!("{times}×"),
+            theirs / ours >= times,
+        ),
+        Target::Within(times) => (
+            format!("{:.2}× the time", ours / theirs),
+            format!("≤ {times}×"),
+            ours / theirs <= times,
+        ),
+        Target::Plus(millis) => (
+            format!("{:+.2} ms", ours - theirs),
+            format!("≤ +{millis} ms"),
+            ours - theirs <= millis,
+        ),
     };
     row(
         [
@@ -166,7 +206,16 @@ pub fn bounded(what: &str, value: f64, unit: &str, range: std::ops::RangeInclusi
         (true, false) => format!("≥ {}", range.start()),
         _ => format!("≤ {}", range.end()),
     };
-    row([what, format!("{} {unit}", number(value)).trim_end(), "", "", &target], range.contains(&value));
+    row(
+        [
+            what,
+            format!("{} {unit}", number(value)).trim_end(),
+            "",
+            "",
+            &target,
+        ],
+        range.contains(&value),
+    );
 }
 
 pub fn at_most(what: &str, value: f64, unit: &str, most: f64) {

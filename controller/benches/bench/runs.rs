@@ -11,7 +11,11 @@ use napbox::{Code, Command, Language, Network, Options, Run, Runtime};
 use crate::rig::{NAPBOX, Rig, Target::*, at_least, compare, image, median, middle, once, span};
 
 pub async fn run_code(rig: &Rig, language: Language, source: &str, options: Options) {
-    let ran = rig.fleet.run(Run::code(Code::new(source).language(language)).options(options)).await.unwrap();
+    let ran = rig
+        .fleet
+        .run(Run::code(Code::new(source).language(language)).options(options))
+        .await
+        .unwrap();
     assert!(ran.output.exit.success(), "{ran:?}");
 }
 
@@ -24,8 +28,14 @@ pub async fn runs(rig: &Rig) {
         (Language::Deno, "deno eval", "console.log(1)"),
     ];
     for (language, interpreter, source) in cases {
-        // The interpreter is timed inside a sandbox of the same image and limits, by the shell that starts it.
-        let (sandbox, _) = rig.sandbox(language.as_str(), &Options::new().runtime(language.runtime())).await;
+        // The interpreter is timed inside a sandbox of the same image and limits, by the shell that
+        // starts it.
+        let (sandbox, _) = rig
+            .sandbox(
+                language.as_str(),
+                &Options::new().runtime(language.runtime()),
+            )
+            .await;
         let script = format!(
             "for n in {{1..21}}; do a=$EPOCHREALTIME; {interpreter} '{source}' >/dev/null; echo $a $EPOCHREALTIME; done"
         );
@@ -42,7 +52,12 @@ pub async fn runs(rig: &Rig) {
                     .map(span)
                     .collect(),
             ));
-            ours.push(median(21, async |_| run_code(rig, language, source, Options::new()).await).await);
+            ours.push(
+                median(21, async |_| {
+                    run_code(rig, language, source, Options::new()).await
+                })
+                .await,
+            );
         }
         compare(
             &format!("A warm {language} run with its reset, library"),
@@ -64,28 +79,58 @@ pub async fn runs(rig: &Rig) {
         ])
     })
     .await;
-    let ours = median(100, async |_| rig.process(&[NAPBOX, "run", "-e", "print(1)"])).await;
-    compare("`napbox run -e`, warm Python", ours, ("`docker run --rm`", docker), Faster(10.0));
+    let ours = median(100, async |_| {
+        rig.process(&[NAPBOX, "run", "-e", "print(1)"])
+    })
+    .await;
+    compare(
+        "`napbox run -e`, warm Python",
+        ours,
+        ("`docker run --rm`", docker),
+        Faster(10.0),
+    );
     // As warm as the spare, though it leaves what one run wrote to the next.
-    let (_, container) = rig.sandbox("warm", &Options::new().runtime(Runtime::Python)).await;
-    let exec =
-        median(30, async |_| rig.process(&["docker", "exec", &container, "python3", "-c", "print(1)"])).await;
-    compare("… against a container that is running", ours, ("`docker exec`", exec), Faster(2.0));
+    let (_, container) = rig
+        .sandbox("warm", &Options::new().runtime(Runtime::Python))
+        .await;
+    let exec = median(30, async |_| {
+        rig.process(&["docker", "exec", &container, "python3", "-c", "print(1)"])
+    })
+    .await;
+    compare(
+        "… against a container that is running",
+        ours,
+        ("`docker exec`", exec),
+        Faster(2.0),
+    );
 
     let burst = async |rounds| {
         once(join_all((0..4).map(|_| {
-            median(rounds, async |_| run_code(rig, Language::Bash, "echo 1", Options::new()).await)
+            median(rounds, async |_| {
+                run_code(rig, Language::Bash, "echo 1", Options::new()).await
+            })
         })))
         .await
     };
     burst(20).await;
-    at_least("Sustained bash runs", 4000.0 / burst(999).await * 1000.0, "a second", 300.0);
+    at_least(
+        "Sustained bash runs",
+        4000.0 / burst(999).await * 1000.0,
+        "a second",
+        300.0,
+    );
 
     let import = async |options: Options| {
-        median(21, async |_| run_code(rig, Language::Python, "import numpy", options.clone()).await).await
+        median(21, async |_| {
+            run_code(rig, Language::Python, "import numpy", options.clone()).await
+        })
+        .await
     };
     let installed = import(Options::new().install("numpy".parse().unwrap())).await;
-    rig.fleet.bake(Runtime::Python, &["numpy".parse().unwrap()]).await.unwrap();
+    rig.fleet
+        .bake(Runtime::Python, &["numpy".parse().unwrap()])
+        .await
+        .unwrap();
     compare(
         "A run with `--install numpy` again",
         installed,
@@ -103,17 +148,23 @@ pub async fn network(rig: &Rig) {
     std::thread::spawn(move || {
         let block = vec![0; 1_000_000];
         for mut client in listener.incoming().flatten() {
-            let head = client
-                .read(&mut [0; 4096])
-                .and_then(|_| client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 1000000000\r\n\r\n"));
-            head.and_then(|()| (0..1000).try_for_each(|_| client.write_all(&block))).unwrap();
+            let head = client.read(&mut [0; 4096]).and_then(|_| {
+                client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 1000000000\r\n\r\n")
+            });
+            head.and_then(|()| (0..1000).try_for_each(|_| client.write_all(&block)))
+                .unwrap();
         }
     });
     let download = async |name, options: Options| {
         let (sandbox, _) = rig.sandbox(name, &options).await;
         median(5, async |_| {
             assert!(
-                sandbox.exec(Command::new(["curl", "-sfo", "/dev/null", &url])).await.unwrap().exit.success()
+                sandbox
+                    .exec(Command::new(["curl", "-sfo", "/dev/null", &url]))
+                    .await
+                    .unwrap()
+                    .exit
+                    .success()
             )
         })
         .await

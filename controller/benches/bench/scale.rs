@@ -31,22 +31,37 @@ pub async fn sandboxes(rig: &Rig) {
             .unwrap()
             .sandbox;
         deadlines.push((
-            humantime::parse_rfc3339(&sandbox.inspect().await.unwrap().idle_deadline.unwrap()).unwrap(),
+            humantime::parse_rfc3339(&sandbox.inspect().await.unwrap().idle_deadline.unwrap())
+                .unwrap(),
             name,
         ));
     }
     // Nothing of napbox's runs on the host meanwhile: this process's only thread sleeps.
     std::thread::sleep(Duration::from_secs(40));
-    assert!(rig.fleet.list().await.unwrap().iter().all(|info| info.stop_reason == Some(StopReason::Idle)));
+    assert!(
+        rig.fleet
+            .list()
+            .await
+            .unwrap()
+            .iter()
+            .all(|info| info.stop_reason == Some(StopReason::Idle))
+    );
     let stopped_at = |name: &str| {
-        fs::metadata(rig.fleet.settings().home.join(format!("sandboxes/{name}/control/phase")))
-            .unwrap()
-            .modified()
-            .unwrap()
+        fs::metadata(
+            rig.fleet
+                .settings()
+                .home
+                .join(format!("sandboxes/{name}/control/phase")),
+        )
+        .unwrap()
+        .modified()
+        .unwrap()
     };
-    let late = deadlines
-        .iter()
-        .map(|(deadline, name)| stopped_at(name).duration_since(*deadline).unwrap_or_default());
+    let late = deadlines.iter().map(|(deadline, name)| {
+        stopped_at(name)
+            .duration_since(*deadline)
+            .unwrap_or_default()
+    });
     at_most(
         "… all 500 begin to stop within, of their deadline",
         late.max().unwrap().as_secs_f64() * 1000.0,
@@ -67,7 +82,12 @@ fn usage(rig: &Rig, pid: &str) -> [f64; 3] {
 }
 
 fn report_growth(what: &str, before: [f64; 3], after: [f64; 3], memory: f64) {
-    at_most(&format!("{what}: growth in memory"), after[0] - before[0], "KiB", memory);
+    at_most(
+        &format!("{what}: growth in memory"),
+        after[0] - before[0],
+        "KiB",
+        memory,
+    );
     at_most("… in descriptors", after[1] - before[1], "", 0.0);
     at_most("… on disk", after[2] - before[2], "KiB", 0.0);
 }
@@ -84,7 +104,9 @@ async fn repeat(total: u32, work: impl AsyncFn()) {
 }
 
 pub async fn endurance(rig: &Rig) {
-    let (sandbox, container) = rig.sandbox("job", &bash().cpus(napbox::Cpus::whole(2))).await;
+    let (sandbox, container) = rig
+        .sandbox("job", &bash().cpus(napbox::Cpus::whole(2)))
+        .await;
     let pid = rig.process(&["docker", "inspect", "-f", "{{.State.Pid}}", &container]);
     let mut seen = Vec::new();
     for total in [2000, 100_000] {
@@ -98,6 +120,11 @@ pub async fn endurance(rig: &Rig) {
         repeat(total, async || server.execute().await).await;
         seen.push(usage(rig, &server.child.id().to_string()));
     }
-    report_growth("The server over 100,000 one-off runs", seen[2], seen[3], 1024.0);
+    report_growth(
+        "The server over 100,000 one-off runs",
+        seen[2],
+        seen[3],
+        1024.0,
+    );
     server.stop(rig);
 }

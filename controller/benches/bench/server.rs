@@ -12,7 +12,9 @@ use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
 use crate::{
-    rig::{NAPBOX, Rig, Target::*, at_least, at_most, bash, compare, median, run_true, status_field},
+    rig::{
+        NAPBOX, Rig, Target::*, at_least, at_most, bash, compare, median, run_true, status_field,
+    },
     runs::run_code,
 };
 
@@ -25,14 +27,26 @@ pub struct Server {
 impl Server {
     pub fn start(rig: &Rig) -> Self {
         let mut child = rig
-            .command(&[NAPBOX, "serve", "--port", "0", "--key-file", "/dev/stdin", "--json"])
+            .command(&[
+                NAPBOX,
+                "serve",
+                "--port",
+                "0",
+                "--key-file",
+                "/dev/stdin",
+                "--json",
+            ])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
         std::io::Write::write_all(&mut child.stdin.take().unwrap(), b"bench: KEY").unwrap();
         let ready: Value = serde_json::from_str(
-            &BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
+            &BufReader::new(child.stdout.take().unwrap())
+                .lines()
+                .next()
+                .unwrap()
+                .unwrap(),
         )
         .unwrap();
         Self {
@@ -83,15 +97,38 @@ impl Server {
 pub async fn server(rig: &Rig) {
     let server = Server::start(rig);
     let (sandbox, _) = rig.sandbox("job", &bash()).await;
-    server.call(Method::PUT, "/v1/sandboxes/job", json!({ "runtime": "bash" })).await;
+    server
+        .call(
+            Method::PUT,
+            "/v1/sandboxes/job",
+            json!({ "runtime": "bash" }),
+        )
+        .await;
     let run = (
         "the library",
-        median(1000, async |_| run_code(rig, Language::Bash, "echo 1", Options::new()).await).await,
+        median(1000, async |_| {
+            run_code(rig, Language::Bash, "echo 1", Options::new()).await
+        })
+        .await,
     );
-    compare("`/execute`, bash", median(1000, async |_| server.execute().await).await, run, Plus(1.0));
-    let exec = ("the library", median(1000, async |_| run_true(&sandbox).await).await);
+    compare(
+        "`/execute`, bash",
+        median(1000, async |_| server.execute().await).await,
+        run,
+        Plus(1.0),
+    );
+    let exec = (
+        "the library",
+        median(1000, async |_| run_true(&sandbox).await).await,
+    );
     let through_v1 = median(1000, async |_| {
-        server.call(Method::POST, "/v1/sandboxes/job/exec", json!({ "command": ["true"] })).await
+        server
+            .call(
+                Method::POST,
+                "/v1/sandboxes/job/exec",
+                json!({ "command": ["true"] }),
+            )
+            .await
     })
     .await;
     compare("`/v1` exec", through_v1, exec, Plus(1.0));
@@ -103,8 +140,9 @@ pub async fn server(rig: &Rig) {
         "KEY",
         "job",
     ]);
-    for (name, millis) in
-        clients.lines().flat_map(|line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap())
+    for (name, millis) in clients
+        .lines()
+        .flat_map(|line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap())
     {
         let (what, baseline) = if name == "mcp" {
             ("A run through MCP".into(), run)
@@ -116,8 +154,9 @@ pub async fn server(rig: &Rig) {
 
     rig.process(&["sh", "-c", "head -c 1000000000 /dev/urandom >big; sync"]);
     let url = format!("{}/v1/sandboxes/job/files?path=big", server.url);
-    let curl =
-        |more: &[&str]| rig.process(&[&["curl", "-sf", "-H", "Authorization: KEY", &url], more].concat());
+    let curl = |more: &[&str]| {
+        rig.process(&[&["curl", "-sf", "-H", "Authorization: KEY", &url], more].concat())
+    };
     let mut uploads = Vec::new();
     for round in 0..3 {
         if round > 0 {
@@ -125,9 +164,24 @@ pub async fn server(rig: &Rig) {
         }
         uploads.push(crate::rig::once(async { curl(&["-T", "big"]) }).await);
     }
-    at_least("1 GB up through `/v1`", 1e6 / crate::rig::middle(uploads), "MB/s", 500.0);
-    at_least("1 GB down", 1e6 / median(3, async |_| curl(&["-o", "/dev/null"])).await, "MB/s", 500.0);
-    at_most("… the server's peak memory", status_field(server.child.id(), "VmHWM") / 1024.0, "MiB", 64.0);
+    at_least(
+        "1 GB up through `/v1`",
+        1e6 / crate::rig::middle(uploads),
+        "MB/s",
+        500.0,
+    );
+    at_least(
+        "1 GB down",
+        1e6 / median(3, async |_| curl(&["-o", "/dev/null"])).await,
+        "MB/s",
+        500.0,
+    );
+    at_most(
+        "… the server's peak memory",
+        status_field(server.child.id(), "VmHWM") / 1024.0,
+        "MiB",
+        64.0,
+    );
     server.stop(rig);
 }
 
@@ -147,7 +201,17 @@ pub async fn load(rig: &Rig) {
     };
     hammer(5).await;
     let before = server.memory();
-    at_least("64 clients for a minute, no errors", hammer(60).await / 60.0, "bash runs a second", 250.0);
-    at_most("… the server's growth", server.memory() - before, "MiB", 4.0);
+    at_least(
+        "64 clients for a minute, no errors",
+        hammer(60).await / 60.0,
+        "bash runs a second",
+        250.0,
+    );
+    at_most(
+        "… the server's growth",
+        server.memory() - before,
+        "MiB",
+        4.0,
+    );
     server.stop(rig);
 }

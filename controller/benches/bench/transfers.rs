@@ -23,12 +23,26 @@ pub async fn transfers(rig: &Rig) {
         let mut theirs = Times::default();
         // The two take turns, so that both meet the disk in the same state.
         for round in 0..ROUNDS {
-            ours.add_round_trip(rig, NAPBOX, name, &format!("job:/var/tmp/ours-{name}-{round}")).await;
+            ours.add_round_trip(
+                rig,
+                NAPBOX,
+                name,
+                &format!("job:/var/tmp/ours-{name}-{round}"),
+            )
+            .await;
             theirs
-                .add_round_trip(rig, "docker", name, &format!("{container}:/var/tmp/theirs-{name}-{round}"))
+                .add_round_trip(
+                    rig,
+                    "docker",
+                    name,
+                    &format!("{container}:/var/tmp/theirs-{name}-{round}"),
+                )
                 .await;
             // Deleting many files slows the making of the next on ext4, so only the large ones go.
-            sandbox.exec(Command::shell("rm -f /var/tmp/*-big-*")).await.unwrap();
+            sandbox
+                .exec(Command::shell("rm -f /var/tmp/*-big-*"))
+                .await
+                .unwrap();
             rig.process(&["sh", "-c", "rm -f back-*-big-*"]);
         }
         let baseline = |times| ("`docker cp`", middle(times));
@@ -38,17 +52,38 @@ pub async fn transfers(rig: &Rig) {
             baseline(theirs.inward),
             Faster(2.0),
         );
-        compare("… and out", middle(ours.outward), baseline(theirs.outward), Faster(2.0));
+        compare(
+            "… and out",
+            middle(ours.outward),
+            baseline(theirs.outward),
+            Faster(2.0),
+        );
     }
 }
 
 async fn small_files(sandbox: &Sandbox) {
     let files = sandbox.files();
-    let command = ("a command", median(1000, async |_| run_true(sandbox).await).await);
-    let write =
-        median(1000, async |round| files.write(format!("/tmp/{round}"), vec![7; 2000]).await.unwrap()).await;
-    compare("Writing a small file through the watchdog, library", write, command, Within(1.0));
-    let read = median(1000, async |round| files.read(format!("/tmp/{round}")).await.unwrap()).await;
+    let command = (
+        "a command",
+        median(1000, async |_| run_true(sandbox).await).await,
+    );
+    let write = median(1000, async |round| {
+        files
+            .write(format!("/tmp/{round}"), vec![7; 2000])
+            .await
+            .unwrap()
+    })
+    .await;
+    compare(
+        "Writing a small file through the watchdog, library",
+        write,
+        command,
+        Within(1.0),
+    );
+    let read = median(1000, async |round| {
+        files.read(format!("/tmp/{round}")).await.unwrap()
+    })
+    .await;
     compare("… reading one", read, command, Within(1.0));
 }
 
@@ -62,8 +97,10 @@ impl Times {
     async fn add_round_trip(&mut self, rig: &Rig, program: &str, source: &str, inside: &str) {
         let back = format!("back-{}", inside.rsplit('/').next().unwrap());
         rig.process(&["sync"]);
-        self.inward.push(once(async { rig.process(&[program, "cp", source, inside]) }).await);
+        self.inward
+            .push(once(async { rig.process(&[program, "cp", source, inside]) }).await);
         rig.process(&["sync"]);
-        self.outward.push(once(async { rig.process(&[program, "cp", inside, &back]) }).await);
+        self.outward
+            .push(once(async { rig.process(&[program, "cp", inside, &back]) }).await);
     }
 }

@@ -28,7 +28,8 @@ pub(crate) trait Images: Send + Sync {
     /// All that an instance which has stopped holds, for the one that is to take its place.
     async fn carry_over(&self, old: &Deployed) -> Result<Provisions>;
 
-    /// Keeps an instance's root filesystem as it is now. Returns the image's id, as the next two do.
+    /// Keeps an instance's root filesystem as it is now. Returns the image's id, as the next two
+    /// do.
     async fn capture(&self, sandbox: &Deployed, key: &str) -> Result<String>;
 
     /// Keeps an image that exists.
@@ -50,16 +51,25 @@ pub(crate) struct Provisions {
     pub image: Image,
     /// Folders of pip and npm packages.
     pub installs: Vec<PathBuf>,
-    /// Whether the image is an earlier instance's, whose temporary folders may hold the user's files.
+    /// Whether the image is an earlier instance's, whose temporary folders may hold the user's
+    /// files.
     pub is_captured: bool,
 }
 
 impl Provisions {
     pub fn new(image: Image, installs: Vec<PathBuf>) -> Self {
-        Self { image, installs, is_captured: false }
+        Self {
+            image,
+            installs,
+            is_captured: false,
+        }
     }
 
     pub fn captured(image: Image, packages: PathBuf) -> Self {
-        Self { image, installs: vec![packages], is_captured: true }
+        Self {
+            image,
+            installs: vec![packages],
+            is_captured: true,
+        }
     }
 }

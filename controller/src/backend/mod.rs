@@ -1,5 +1,5 @@
-//! The seam between the life cycle and the place where sandboxes run: a [`Backend`] has the instances, a
-//! [`Store`] the records, and [`Images`] what instances are made of.
+//! The seam between the life cycle and the place where sandboxes run: a [`Backend`] has the
+//! instances, a [`Store`] the records, and [`Images`] what instances are made of.
 
 pub(crate) mod engine;
 #[cfg(test)]
@@ -27,18 +27,21 @@ use crate::{
     sweep::SweepLog,
 };
 
-/// Makes, starts and removes the instances of named sandboxes. Whoever changes one holds its sandbox's lock.
+/// Makes, starts and removes the instances of named sandboxes. Whoever changes one holds its
+/// sandbox's lock.
 #[async_trait]
 pub(crate) trait Backend: Send + Sync {
     async fn capabilities(&self) -> Result<Vec<Capability>>;
 
-    /// The spec of `options` over `base`, with the host paths and the isolation that they come to here.
+    /// The spec of `options` over `base`, with the host paths and the isolation that they come to
+    /// here.
     async fn resolve(&self, options: &Options, base: Spec) -> Result<Spec>;
 
     /// Checks what can be known before any image is fetched or anything is made.
     async fn admit(&self, spec: &Spec) -> Result<()>;
 
-    /// For a sandbox that would be new. One that exists has to be able to start, so that it can free space.
+    /// For a sandbox that would be new. One that exists has to be able to start, so that it can
+    /// free space.
     fn check_room(&self) -> Result<()>;
 
     /// Makes an instance beside any that the sandbox has, on the same files, and does not start it.
@@ -47,7 +50,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Returns once its watchdog takes work, and notes whether its limits are in force.
     async fn start(&self, sandbox: &mut Deployed) -> Result<()>;
 
-    /// Gives its watchdog the spec's settings, and notes the same. Returns false if it is not running.
+    /// Gives its watchdog the spec's settings, and notes the same. Returns false if it is not
+    /// running.
     async fn configure(&self, sandbox: &mut Deployed) -> Result<bool>;
 
     /// Sets its limits to the spec's. Returns false if that takes a new instance.
@@ -66,11 +70,12 @@ pub(crate) trait Backend: Send + Sync {
 
     async fn state(&self, id: &str) -> Result<RunState>;
 
-    /// The state of one whose watchdog did not answer, once any start or stop that is under way is over.
+    /// The state of one whose watchdog did not answer, once any start or stop that is under way is
+    /// over.
     async fn settled_state(&self, sandbox: &Deployed) -> Result<RunState>;
 
-    /// Fails with [`crate::ErrorKind::Engine`] if its instance is another back end's, so that this one's
-    /// word on it means nothing.
+    /// Fails with [`crate::ErrorKind::Engine`] if its instance is another back end's, so that this
+    /// one's word on it means nothing.
     async fn check_is_here(&self, sandbox: &Deployed) -> Result<()>;
 
     /// With no instance, the link still reaches the finished commands.
@@ -79,7 +84,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether it can be seen at once to run. False proves nothing.
     fn is_listening(&self, sandbox: &Deployed) -> bool;
 
-    /// Asks its watchdog to stop, and returns once that has exited; or with its status, if `when` does not hold.
+    /// Asks its watchdog to stop, and returns once that has exited; or with its status, if `when`
+    /// does not hold.
     async fn halt(&self, sandbox: &Deployed, when: When) -> Result<Option<Status>>;
 
     /// Stops an instance from outside, and returns once [`Self::state`] agrees.
@@ -115,7 +121,8 @@ pub(crate) trait Backend: Send + Sync {
     fn environment(&self, sandbox: &Deployed) -> BTreeMap<String, String>;
 
     /// Clears what unfinished changes have left beside the `current` instance.
-    async fn sweep(&self, name: &str, current: Option<&Deployed>, log: &mut SweepLog) -> Result<()>;
+    async fn sweep(&self, name: &str, current: Option<&Deployed>, log: &mut SweepLog)
+    -> Result<()>;
 }
 
 /// A named sandbox that has an instance.
@@ -129,7 +136,11 @@ pub(crate) struct Deployed {
 impl Deployed {
     pub fn of(name: &str, record: &Record) -> Option<Self> {
         let instance = record.instance.clone()?;
-        Some(Self { name: name.into(), spec: record.spec.clone(), instance })
+        Some(Self {
+            name: name.into(),
+            spec: record.spec.clone(),
+            instance,
+        })
     }
 
     pub fn record(&self) -> Record {
@@ -186,7 +197,8 @@ pub struct Capability {
     pub available: bool,
     /// Why not.
     pub reason: Option<String>,
-    /// Whether the CPU keeps the sandbox from the host: true only for a microVM under KVM that has been seen to boot.
+    /// Whether the CPU keeps the sandbox from the host: true only for a microVM under KVM that has
+    /// been seen to boot.
     pub hardware_isolated: bool,
     /// Whether its sandboxes can be checkpointed.
     pub checkpoint: bool,

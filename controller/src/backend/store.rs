@@ -1,7 +1,7 @@
 //! The records of named sandboxes, which any number of processes share.
 //!
-//! A record is the truth about its sandbox. It changes only through a [`LockedRecord`], and one that cannot be
-//! read is never guessed at or overwritten.
+//! A record is the truth about its sandbox. It changes only through a [`LockedRecord`], and one
+//! that cannot be read is never guessed at or overwritten.
 
 use std::{
     sync::Arc,
@@ -94,8 +94,9 @@ pub(crate) enum Stored {
 }
 
 pub(crate) fn unknown(name: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("no sandbox is named {name}"))
-        .fix(format!("`napbox ls` lists them, and `napbox create {name}` makes it"))
+    Error::new(ErrorKind::NotFound, format!("no sandbox is named {name}")).fix(format!(
+        "`napbox ls` lists them, and `napbox create {name}` makes it"
+    ))
 }
 
 /// The right to change one sandbox. It can save only over what it has read.
@@ -117,7 +118,12 @@ impl LockedRecord {
     }
 
     fn new(store: &Arc<dyn Store>, name: &str, lock: Lock) -> Self {
-        Self { store: store.clone(), name: name.into(), revision: Revision::NONE, _lock: lock }
+        Self {
+            store: store.clone(),
+            name: name.into(),
+            revision: Revision::NONE,
+            _lock: lock,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -180,6 +186,11 @@ pub struct FleetEvent {
 impl FleetEvent {
     pub(crate) fn now(name: &str, event: &str, reasons: &[String]) -> Self {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        Self { time, name: name.into(), event: event.into(), reasons: reasons.into() }
+        Self {
+            time,
+            name: name.into(),
+            event: event.into(),
+            reasons: reasons.into(),
+        }
     }
 }

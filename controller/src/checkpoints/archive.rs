@@ -1,6 +1,7 @@
 //! A checkpoint as one tar archive: `manifest.json`, `rootfs.tar`, `files/…`, and `end`.
 //!
-//! An archive that is read is untrusted. Its files are placed beneath a handle, and its size is bounded.
+//! An archive that is read is untrusted. Its files are placed beneath a handle, and its size is
+//! bounded.
 
 use std::{
     cell::RefCell,
@@ -59,7 +60,13 @@ impl<W: Write> Write for Digesting<'_, W> {
 }
 
 fn in_hexadecimal(digest: &RefCell<Sha256>) -> String {
-    digest.borrow().clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    digest
+        .borrow()
+        .clone()
+        .finalize()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 fn header(name: &str, size: u64) -> io::Result<Header> {
@@ -71,17 +78,35 @@ fn header(name: &str, size: u64) -> io::Result<Header> {
     Ok(header)
 }
 
-pub(super) fn pack(sink: impl Write, manifest: &Manifest, rootfs: File, folder: &Path) -> io::Result<()> {
+pub(super) fn pack(
+    sink: impl Write,
+    manifest: &Manifest,
+    rootfs: File,
+    folder: &Path,
+) -> io::Result<()> {
     let digest = RefCell::default();
-    let mut packer = Packer::new(Digesting { stream: sink, digest: &digest }).sparse(true);
+    let mut packer = Packer::new(Digesting {
+        stream: sink,
+        digest: &digest,
+    })
+    .sparse(true);
     let json = serde_json::to_vec_pretty(manifest)?;
-    packer.archive().append(&header(MANIFEST, json.len() as u64)?, &json[..])?;
     packer
         .archive()
-        .append(&header(ROOTFS, rootfs.metadata()?.len())?, BufReader::with_capacity(BUFFER, rootfs))?;
+        .append(&header(MANIFEST, json.len() as u64)?, &json[..])?;
+    packer.archive().append(
+        &header(ROOTFS, rootfs.metadata()?.len())?,
+        BufReader::with_capacity(BUFFER, rootfs),
+    )?;
     let folder = Dir::open_ambient_dir(folder, ambient_authority())?;
     for part in PARTS.iter().filter(|part| folder.exists(part)) {
-        packer.add(At { folder: &folder, name: part.as_ref() }, &Path::new(FILES).join(part))?;
+        packer.add(
+            At {
+                folder: &folder,
+                name: part.as_ref(),
+            },
+            &Path::new(FILES).join(part),
+        )?;
         packer.forget_links();
     }
     let sink = packer.archive().get_mut();
@@ -93,24 +118,37 @@ pub(super) fn pack(sink: impl Write, manifest: &Manifest, rootfs: File, folder: 
 /// Places an archive in the folder `top`, its root filesystem as the file [`ROOTFS`].
 pub(super) fn unpack(source: impl BufRead, top: &Path, limit: Size) -> Result<Manifest> {
     read(source, &open_folder(top)?, limit.as_bytes()).map_err(|error| match error.kind() {
-        io::ErrorKind::FileTooLarge => {
-            Error::new(ErrorKind::TooLarge, format!("the archive unpacks to over {limit}"))
-                .fix("raise max_import")
-        }
+        io::ErrorKind::FileTooLarge => Error::new(
+            ErrorKind::TooLarge,
+            format!("the archive unpacks to over {limit}"),
+        )
+        .fix("raise max_import"),
         io::ErrorKind::StorageFull => Error::io("unpack the archive", &error),
-        _ => Error::invalid(format!("not a whole napbox checkpoint: {error}")).fix("export it again"),
+        _ => {
+            Error::invalid(format!("not a whole napbox checkpoint: {error}")).fix("export it again")
+        }
     })
 }
 
 fn read(mut source: impl BufRead, folder: &Dir, limit: u64) -> io::Result<Manifest> {
     check_plain(&mut source)?;
     let placer = Placer::default();
-    let folders: Vec<Dir> =
-        PARTS.iter().map(|part| placer.folders(folder, part.as_ref())).collect::<io::Result<_>>()?;
+    let folders: Vec<Dir> = PARTS
+        .iter()
+        .map(|part| placer.folders(folder, part.as_ref()))
+        .collect::<io::Result<_>>()?;
     let part = |(name, folder): (&&'static str, _)| {
         let packed = Path::new(FILES).join(name);
-        let top = Top::One { packed: packed.clone(), placed: ".".into() };
-        Part { name, packed, unpacker: Unpacker::new(&placer, folder, top), is_present: false }
+        let top = Top::One {
+            packed: packed.clone(),
+            placed: ".".into(),
+        };
+        Part {
+            name,
+            packed,
+            unpacker: Unpacker::new(&placer, folder, top),
+            is_present: false,
+        }
     };
     let digest = RefCell::default();
     let mut reader = Reader {
@@ -121,10 +159,18 @@ fn read(mut source: impl BufRead, folder: &Dir, limit: u64) -> io::Result<Manife
         manifest: None,
         has_ended: false,
     };
-    read_entries(Digesting { stream: source, digest: &digest }, |entry| reader.take(entry))?;
+    read_entries(
+        Digesting {
+            stream: source,
+            digest: &digest,
+        },
+        |entry| reader.take(entry),
+    )?;
     let manifest = reader.finish()?;
 
-    let rootfs = folder.open(ROOTFS).map_err(|_| io::Error::other("it has no rootfs.tar"))?;
+    let rootfs = folder
+        .open(ROOTFS)
+        .map_err(|_| io::Error::other("it has no rootfs.tar"))?;
     let mut rootfs = BufReader::with_capacity(BUFFER, rootfs);
     check_plain(&mut rootfs)?;
     // The engine would fill the holes of these files.
@@ -137,14 +183,18 @@ fn read(mut source: impl BufRead, folder: &Dir, limit: u64) -> io::Result<Manife
 fn check_plain(source: &mut impl BufRead) -> io::Result<()> {
     let is_compressed = |magic: &[u8; 4]| !magic.is_ascii() || magic.starts_with(b"BZh");
     if source.fill_buf()?.first_chunk().is_some_and(is_compressed) {
-        return Err(io::Error::other("it or its root filesystem is compressed, and has to be plain tar"));
+        return Err(io::Error::other(
+            "it or its root filesystem is compressed, and has to be plain tar",
+        ));
     }
     Ok(())
 }
 
 /// Each entry costs a block besides its contents.
 fn charge(room: &mut u64, size: u64) -> io::Result<()> {
-    *room = room.checked_sub(size.saturating_add(BLOCK)).ok_or(io::ErrorKind::FileTooLarge)?;
+    *room = room
+        .checked_sub(size.saturating_add(BLOCK))
+        .ok_or(io::ErrorKind::FileTooLarge)?;
     Ok(())
 }
 
@@ -172,7 +222,14 @@ impl Reader<'_> {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let keeps_holes = entry.header().entry_type().is_gnu_sparse() && path.starts_with(FILES);
-        charge(&mut self.room, if keeps_holes { entry.header().entry_size()? } else { entry.size() })?;
+        charge(
+            &mut self.room,
+            if keeps_holes {
+                entry.header().entry_size()?
+            } else {
+                entry.size()
+            },
+        )?;
 
         if self.has_ended {
             return Err(io::Error::other("it goes on after its end"));
@@ -197,7 +254,10 @@ impl Reader<'_> {
             }
             _ if path == Path::new(FILES) && entry.size() == 0 => {}
             _ => {
-                let part = self.parts.iter_mut().find(|part| path.starts_with(&part.packed));
+                let part = self
+                    .parts
+                    .iter_mut()
+                    .find(|part| path.starts_with(&part.packed));
                 let part = part.ok_or_else(|| {
                     io::Error::other(format!("the entry {path:?} lies outside its folders"))
                 })?;

@@ -19,7 +19,10 @@ use crate::{
 impl Checkpoints {
     pub async fn export(&self, tag: &str) -> Result<Chunks> {
         let pinned = self.pin(tag).await?;
-        let manifest = Manifest { tag: tag.into(), ..Manifest::load(&pinned.folder)? };
+        let manifest = Manifest {
+            tag: tag.into(),
+            ..Manifest::load(&pinned.folder)?
+        };
         let rootfs = self.flattened(&manifest.image).await?;
         let turn = self.turn_to_read(&pinned).await?;
         Ok(streams::from_writer(move |sink| {
@@ -51,10 +54,16 @@ impl Checkpoints {
         imported
     }
 
-    async fn import_into(&self, pinned: &Pinned, archive: Chunks, tag: Option<&str>) -> Result<Checkpoint> {
+    async fn import_into(
+        &self,
+        pinned: &Pinned,
+        archive: Chunks,
+        tag: Option<&str>,
+    ) -> Result<Checkpoint> {
         let folder = pinned.folder.clone();
         let limit = self.backend.settings.max_import;
-        let theirs = streams::into_reader(archive, move |source| unpack(source, &folder, limit)).await?;
+        let theirs =
+            streams::into_reader(archive, move |source| unpack(source, &folder, limit)).await?;
         self.check_architecture(&theirs).await?;
         let tag = match tag {
             Some(tag) => tag.to_owned(),
@@ -66,13 +75,26 @@ impl Checkpoints {
         let id = self.sandboxes.images.import(&rootfs, &pinned.key).await?;
         fs::remove_file(&rootfs).doing("remove", &rootfs)?;
         let image = Image::new(id, theirs.image.env);
-        self.publish(pinned, Manifest { format: Manifest::FORMAT, tag, spec, image, ..theirs }).await
+        self.publish(
+            pinned,
+            Manifest {
+                format: Manifest::FORMAT,
+                tag,
+                spec,
+                image,
+                ..theirs
+            },
+        )
+        .await
     }
 
     async fn check_architecture(&self, theirs: &Manifest) -> Result<()> {
         let here = &self.backend.engine.profile().await?.architecture;
-        let Some(other) = theirs.architecture.as_ref().filter(|other| *other != here) else { return Ok(()) };
-        let message = format!("the archive holds programs for {other:?}, and this engine runs {here}");
+        let Some(other) = theirs.architecture.as_ref().filter(|other| *other != here) else {
+            return Ok(());
+        };
+        let message =
+            format!("the archive holds programs for {other:?}, and this engine runs {here}");
         Err(Error::invalid(message)
             .fix("import it on a host of its own kind, and move its files with `napbox cp`"))
     }
@@ -82,7 +104,8 @@ impl Checkpoints {
         self.check_tag(&tag)?;
         if self.key_of(&tag).is_some() {
             return Err(
-                Error::invalid(format!("a checkpoint is tagged {tag} already")).fix("name a tag with --tag")
+                Error::invalid(format!("a checkpoint is tagged {tag} already"))
+                    .fix("name a tag with --tag"),
             );
         }
         Ok(tag)

@@ -56,8 +56,20 @@ impl Versioned for Manifest {
 
 impl From<Manifest> for Checkpoint {
     fn from(manifest: Manifest) -> Self {
-        let Manifest { tag, sandbox, created_at, spec, .. } = manifest;
-        Self { tag, sandbox, created_at, spec, problem: None }
+        let Manifest {
+            tag,
+            sandbox,
+            created_at,
+            spec,
+            ..
+        } = manifest;
+        Self {
+            tag,
+            sandbox,
+            created_at,
+            spec,
+            problem: None,
+        }
     }
 }
 
@@ -66,7 +78,9 @@ impl Checkpoint {
     pub fn from_manifest(json: &[u8]) -> Result<Self> {
         match Manifest::parse(json) {
             Ok(manifest) => Ok(manifest.into()),
-            Err(error) => Err(Error::invalid(format!("not a checkpoint's manifest: {error}"))),
+            Err(error) => Err(Error::invalid(format!(
+                "not a checkpoint's manifest: {error}"
+            ))),
         }
     }
 }

@@ -14,7 +14,8 @@ use crate::{
 
 pub(super) const PARTS: [&str; 5] = ["workspace", "home", "tmp", "var-tmp", PACKAGES];
 pub(super) const PACKAGES: &str = "packages";
-/// A checkpoint has this file if a reader has to change modes in it for a moment, and so cannot share it.
+/// A checkpoint has this file if a reader has to change modes in it for a moment, and so cannot
+/// share it.
 pub(super) const HAS_SHUT_FILES: &str = "has-shut-files";
 
 pub(super) struct Part {
@@ -25,7 +26,12 @@ pub(super) struct Part {
 
 pub(super) async fn copy_parts(parts: Vec<Part>, folder: &Path, owner: Option<Ids>) -> Result<()> {
     let folder = folder.to_owned();
-    blocking(move || parts.iter().try_for_each(|part| copy_part(part, &folder, owner))).await
+    blocking(move || {
+        parts
+            .iter()
+            .try_for_each(|part| copy_part(part, &folder, owner))
+    })
+    .await
 }
 
 fn copy_part(Part { name, source }: &Part, folder: &Path, owner: Option<Ids>) -> Result<()> {
@@ -33,9 +39,21 @@ fn copy_part(Part { name, source }: &Part, folder: &Path, owner: Option<Ids>) ->
         return Ok(());
     }
     // Packages never change, so their copies are links.
-    let copier = Copier { placer: Placer { owner, ..Placer::default() }, shares_files: *name == PACKAGES };
-    let from = At { folder: &open_folder(paths::parent(source))?, name: paths::name(source) };
-    let to = At { folder: &open_folder(folder)?, name: name.as_ref() };
+    let copier = Copier {
+        placer: Placer {
+            owner,
+            ..Placer::default()
+        },
+        shares_files: *name == PACKAGES,
+    };
+    let from = At {
+        folder: &open_folder(paths::parent(source))?,
+        name: paths::name(source),
+    };
+    let to = At {
+        folder: &open_folder(folder)?,
+        name: name.as_ref(),
+    };
     if copier.copy(from, to).doing("copy", source)?.has_shut_files {
         write_public(&folder.join(HAS_SHUT_FILES), "", 0o644)?;
     }

@@ -52,8 +52,12 @@ impl Checkpoints {
     ) -> Result<Created> {
         let origin_file = self.backend.state.sandbox(name)?.join(ORIGIN);
         let source = self.pin(tag).await?;
-        if !overwrite.replace && fs::read_to_string(&origin_file).is_ok_and(|key| key == source.key) {
-            return self.sandboxes.converge(name, options, Mode::Amend, overwrite.force.into()).await;
+        if !overwrite.replace && fs::read_to_string(&origin_file).is_ok_and(|key| key == source.key)
+        {
+            return self
+                .sandboxes
+                .converge(name, options, Mode::Amend, overwrite.force.into())
+                .await;
         }
         let manifest = Manifest::load(&source.folder)?;
         let spec = self.admit(&manifest, options).await?;
@@ -64,7 +68,14 @@ impl Checkpoints {
         let copy = self.pin_new().await?;
         let created = match self.copy_files(&source, &copy, &spec).await {
             Ok(()) => {
-                self.adopt(Adoption { name, files: &copy, spec, image: manifest.image, overwrite }).await
+                self.adopt(Adoption {
+                    name,
+                    files: &copy,
+                    spec,
+                    image: manifest.image,
+                    overwrite,
+                })
+                .await
             }
             Err(error) => Err(error),
         };
@@ -82,7 +93,14 @@ impl Checkpoints {
             let manifest = self.capture(name, "", &files).await?;
             let spec = self.admit(&manifest, &Options::new()).await?;
             let overwrite = Overwrite::default();
-            self.adopt(Adoption { name: new, files: &files, spec, image: manifest.image, overwrite }).await
+            self.adopt(Adoption {
+                name: new,
+                files: &files,
+                spec,
+                image: manifest.image,
+                overwrite,
+            })
+            .await
         };
         let created = created.await;
         self.unpin(files).await;
@@ -90,11 +108,17 @@ impl Checkpoints {
     }
 
     async fn admit(&self, manifest: &Manifest, options: &Options) -> Result<Spec> {
-        if options.source().is_some() || options.workspace.is_some() || !options.install.is_empty() {
-            return Err(Error::invalid("a checkpoint brings its own image, packages and workspace")
-                .fix("make the sandbox first, and change it with `napbox update`"));
+        if options.source().is_some() || options.workspace.is_some() || !options.install.is_empty()
+        {
+            return Err(Error::invalid(
+                "a checkpoint brings its own image, packages and workspace",
+            )
+            .fix("make the sandbox first, and change it with `napbox update`"));
         }
-        let base = Spec { emulated: self.backend.settings.emulate_microvm, ..manifest.spec.clone() };
+        let base = Spec {
+            emulated: self.backend.settings.emulate_microvm,
+            ..manifest.spec.clone()
+        };
         let spec = self.backend.resolve(options, base).await?;
         self.backend.admit(&spec).await?;
         Ok(spec)
@@ -111,15 +135,31 @@ impl Checkpoints {
     async fn copy_files(&self, source: &Pinned, copy: &Pinned, spec: &Spec) -> Result<()> {
         let owner = self.backend.owner_of(spec).await?.on_host();
         let _turn = self.turn_to_read(source).await?;
-        let parts = PARTS.map(|name| Part { name, source: source.folder.join(name) });
+        let parts = PARTS.map(|name| Part {
+            name,
+            source: source.folder.join(name),
+        });
         copy_parts(parts.into(), &copy.folder, owner).await
     }
 
-    async fn adopt(&self, Adoption { name, files, spec, image, overwrite }: Adoption<'_>) -> Result<Created> {
+    async fn adopt(
+        &self,
+        Adoption {
+            name,
+            files,
+            spec,
+            image,
+            overwrite,
+        }: Adoption<'_>,
+    ) -> Result<Created> {
         let mut locked = self.sandboxes.lock(name).await?;
         match locked.read().await? {
             Some(_) if !overwrite.replace => return Err(taken(name)),
-            Some(_) => self.sandboxes.vacate(&mut locked, overwrite.force.into()).await?,
+            Some(_) => {
+                self.sandboxes
+                    .vacate(&mut locked, overwrite.force.into())
+                    .await?
+            }
             None => locked.delete().await?,
         }
         // All files arrive in one step, so a kill never leaves a sandbox with half of them.

@@ -1,7 +1,7 @@
 //! Where checkpoints are kept.
 //!
-//! Each is an image and a folder under a random key. A tag is a symlink to a key, so replacing one is a single
-//! rename; whatever no tag names is debris for a sweep.
+//! Each is an image and a folder under a random key. A tag is a symlink to a key, so replacing one
+//! is a single rename; whatever no tag names is debris for a sweep.
 
 use std::{
     fs::{self, File},
@@ -15,7 +15,9 @@ use super::{
     parts::HAS_SHUT_FILES,
 };
 use crate::{
-    backend::engine::state::{CHECKPOINTS, FileLock, TAGS, make_folder, names_in, save_json, sync_tree},
+    backend::engine::state::{
+        CHECKPOINTS, FileLock, TAGS, make_folder, names_in, save_json, sync_tree,
+    },
     error::{Doing, Error, ErrorKind, Result},
     files::remove_tree,
     ids::random_id,
@@ -44,13 +46,18 @@ impl Checkpoints {
             },
         };
         let tags = self.backend.state.names(TAGS).into_iter();
-        tags.filter(|tag| self.key_of(tag).is_some()).map(describe).collect()
+        tags.filter(|tag| self.key_of(tag).is_some())
+            .map(describe)
+            .collect()
     }
 
     pub fn find(&self, tag: &str) -> Result<Checkpoint> {
         let folder = self.backend.state.named(TAGS, tag)?;
         self.key_of(tag).ok_or_else(|| untagged(tag))?;
-        Ok(Checkpoint { tag: tag.into(), ..Manifest::load(&folder)?.into() })
+        Ok(Checkpoint {
+            tag: tag.into(),
+            ..Manifest::load(&folder)?.into()
+        })
     }
 
     pub async fn remove(&self, tag: &str) -> Result<()> {
@@ -62,9 +69,15 @@ impl Checkpoints {
 
     pub async fn sweep(&self, log: &mut SweepLog) -> Result<()> {
         for key in self.backend.state.names(CHECKPOINTS) {
-            let Some(_lock) = self.backend.state.try_lock(CHECKPOINTS, &key)? else { continue };
+            let Some(_lock) = self.backend.state.try_lock(CHECKPOINTS, &key)? else {
+                continue;
+            };
             if !self.is_tagged(&key) && (log.options.dry_run || self.release(&key).await?) {
-                log.note(Action::Cleared, &key, "an image that no checkpoint or sandbox uses");
+                log.note(
+                    Action::Cleared,
+                    &key,
+                    "an image that no checkpoint or sandbox uses",
+                );
             }
         }
         Ok(())
@@ -80,7 +93,11 @@ impl Checkpoints {
     }
 
     fn is_tagged(&self, key: &str) -> bool {
-        self.backend.state.names(TAGS).iter().any(|tag| self.key_of(tag).as_deref() == Some(key))
+        self.backend
+            .state
+            .names(TAGS)
+            .iter()
+            .any(|tag| self.key_of(tag).as_deref() == Some(key))
     }
 
     /// An empty one with no tag.
@@ -89,7 +106,11 @@ impl Checkpoints {
         let lock = self.backend.state.lock(CHECKPOINTS, &key).await?;
         let folder = self.backend.state.path(CHECKPOINTS, &key);
         make_folder(&folder, 0o755)?;
-        Ok(Pinned { key, folder, _lock: lock })
+        Ok(Pinned {
+            key,
+            folder,
+            _lock: lock,
+        })
     }
 
     /// Any number of readers may pin one checkpoint.
@@ -98,7 +119,11 @@ impl Checkpoints {
         while let Some(key) = self.key_of(tag) {
             let lock = self.backend.state.lock_shared(CHECKPOINTS, &key).await?;
             if self.key_of(tag).as_ref() == Some(&key) {
-                return Ok(Pinned { folder: self.backend.state.path(CHECKPOINTS, &key), key, _lock: lock });
+                return Ok(Pinned {
+                    folder: self.backend.state.path(CHECKPOINTS, &key),
+                    key,
+                    _lock: lock,
+                });
             }
         }
         Err(untagged(tag))
@@ -111,7 +136,9 @@ impl Checkpoints {
         if let Ok(Some(_lock)) = self.backend.state.try_lock(CHECKPOINTS, &key)
             && !self.is_tagged(&key)
         {
-            self.backend.notices.note_leftover(self.release(&key).await.map(drop));
+            self.backend
+                .notices
+                .note_leftover(self.release(&key).await.map(drop));
         }
     }
 
@@ -119,7 +146,9 @@ impl Checkpoints {
         if !pinned.folder.join(HAS_SHUT_FILES).exists() {
             return Ok(None);
         }
-        Ok(Some(self.backend.state.lock(HAS_SHUT_FILES, &pinned.key).await?))
+        Ok(Some(
+            self.backend.state.lock(HAS_SHUT_FILES, &pinned.key).await?,
+        ))
     }
 
     /// Points the manifest's tag at `pinned`, and lets go of what it pointed at.
@@ -132,12 +161,15 @@ impl Checkpoints {
         let old = self.key_of(&manifest.tag);
         let link = state.prepare(TAGS, &manifest.tag)?;
         let draft = pinned.folder.join("tag");
-        symlink(Path::new("..").join(CHECKPOINTS).join(&pinned.key), &draft).doing("write", &link)?;
+        symlink(Path::new("..").join(CHECKPOINTS).join(&pinned.key), &draft)
+            .doing("write", &link)?;
         fs::rename(&draft, &link).doing("write", &link)?;
 
         // The old checkpoint is deleted only once no power cut can bring its tag back.
         let tags = state.root().join(TAGS);
-        File::open(&tags).and_then(|tags| tags.sync_all()).doing("sync", &tags)?;
+        File::open(&tags)
+            .and_then(|tags| tags.sync_all())
+            .doing("sync", &tags)?;
         if let Some(old) = old
             && let Some(_lock) = state.try_lock(CHECKPOINTS, &old)?
         {
@@ -146,8 +178,8 @@ impl Checkpoints {
         Ok(manifest.into())
     }
 
-    /// Deletes an untagged checkpoint. While a container uses its image, the emptied folder stays as a
-    /// reminder to later sweeps. Returns whether all is gone.
+    /// Deletes an untagged checkpoint. While a container uses its image, the emptied folder stays
+    /// as a reminder to later sweeps. Returns whether all is gone.
     async fn release(&self, key: &str) -> Result<bool> {
         let folder = self.backend.state.path(CHECKPOINTS, key);
         let is_free = self.sandboxes.images.remove(key).await.is_ok();
@@ -155,7 +187,9 @@ impl Checkpoints {
             if is_free {
                 return remove_tree(&folder);
             }
-            names_in(&folder).iter().try_for_each(|name| remove_tree(&folder.join(name)))
+            names_in(&folder)
+                .iter()
+                .try_for_each(|name| remove_tree(&folder.join(name)))
         };
         blocking(delete).await?;
         Ok(is_free)
@@ -163,6 +197,9 @@ impl Checkpoints {
 }
 
 fn untagged(tag: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("no checkpoint is tagged {tag}"))
-        .fix("`napbox checkpoint ls` lists them")
+    Error::new(
+        ErrorKind::NotFound,
+        format!("no checkpoint is tagged {tag}"),
+    )
+    .fix("`napbox checkpoint ls` lists them")
 }

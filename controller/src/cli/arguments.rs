@@ -4,7 +4,9 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgAction, Args, Parser, Subcommand};
 
-use crate::{CommandId, Language, Options, Pair, Runtime, Size, Sweep, Timeout, host::Setup, server::Serve};
+use crate::{
+    CommandId, Language, Options, Pair, Runtime, Size, Sweep, Timeout, host::Setup, server::Serve,
+};
 
 /// Sandboxes that stop themselves.
 #[derive(Parser)]
@@ -29,10 +31,22 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "ADDRESS", help_heading = "General")]
     pub engine: Option<String>,
     /// Work on this napbox server instead: http://HOST:PORT, https://… or unix://PATH
-    #[arg(long, global = true, env = "NAPBOX_HOST", value_name = "URL", help_heading = "General")]
+    #[arg(
+        long,
+        global = true,
+        env = "NAPBOX_HOST",
+        value_name = "URL",
+        help_heading = "General"
+    )]
     pub host: Option<String>,
     /// The key for --host, or for serve to accept
-    #[arg(long, global = true, env = "NAPBOX_KEY", hide_env_values = true, help_heading = "General")]
+    #[arg(
+        long,
+        global = true,
+        env = "NAPBOX_KEY",
+        hide_env_values = true,
+        help_heading = "General"
+    )]
     pub key: Vec<String>,
     /// Say what is being done; twice for more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "General")]
@@ -58,7 +72,8 @@ Examples:
   napbox run --persistent --runtime bash -e 'echo kept > state'
   napbox run 'node --version'")]
     Run(Box<RunArguments>),
-    /// Get a running sandbox that meets or exceeds these options, reusing the one of that name if it can
+    /// Get a running sandbox that meets or exceeds these options, reusing the one of that name if
+    /// it can
     #[command(after_help = "\
 Examples:
   napbox create job --memory 2g --idle 10m
@@ -145,7 +160,8 @@ Examples:
 
 #[derive(Subcommand)]
 pub enum CheckpointVerb {
-    /// Save a sandbox's root filesystem, workspace, home and spec; `create --from TAG` starts from it
+    /// Save a sandbox's root filesystem, workspace, home and spec; `create --from TAG` starts from
+    /// it
     Create { name: String, tag: String },
     /// List the checkpoints
     Ls,
@@ -165,7 +181,9 @@ pub enum CheckpointVerb {
 #[derive(Subcommand)]
 pub enum HostVerb {
     /// Serve napbox's HTTP API, and isol8's
-    #[command(after_help = "Example:\n  napbox serve --port 3000 --key-file keys --policy memory=4g")]
+    #[command(
+        after_help = "Example:\n  napbox serve --port 3000 --key-file keys --policy memory=4g"
+    )]
     Serve {
         #[command(flatten)]
         options: Serve,
@@ -193,7 +211,9 @@ pub enum HostVerb {
         deep: bool,
     },
     /// Make this host ready, and build the usual images
-    #[command(after_help = "Examples:\n  napbox setup --print\n  napbox setup --yes --python numpy,pandas")]
+    #[command(
+        after_help = "Examples:\n  napbox setup --print\n  napbox setup --yes --python numpy,pandas"
+    )]
     Setup {
         #[command(flatten)]
         wanted: Setup,
@@ -216,7 +236,8 @@ pub enum HostVerb {
 
 #[derive(Args)]
 pub struct Bounds {
-    /// A bound on what clients may ask for: any policy_ setting that `napbox config` lists, without that prefix
+    /// A bound on what clients may ask for: any policy_ setting that `napbox config` lists, without
+    /// that prefix
     #[arg(long, value_name = "KEY=VALUE")]
     pub policy: Vec<Pair>,
 }
@@ -253,7 +274,8 @@ pub struct CommandArguments {
     /// Kill the whole tree after this long, or off (default: 30s for code, off for a command)
     #[arg(long, value_name = "D")]
     pub timeout: Option<Timeout>,
-    /// A variable whose value shows as *** and is stored nowhere; K alone takes it from your environment
+    /// A variable whose value shows as *** and is stored nowhere; K alone takes it from your
+    /// environment
     #[arg(long, value_name = "K[=V]")]
     pub secret: Vec<String>,
     /// The working folder (default /workspace)
@@ -308,8 +330,13 @@ pub struct RunArguments {
     pub name: Option<String>,
     #[command(flatten)]
     pub common: CommandArguments,
-    /// A script (.py .js .mjs .cjs .ts .mts .sh), - for code on standard input, or a command; then its arguments
-    #[arg(trailing_var_arg = true, value_name = "FILE|COMMAND", required_unless_present = "eval")]
+    /// A script (.py .js .mjs .cjs .ts .mts .sh), - for code on standard input, or a command; then
+    /// its arguments
+    #[arg(
+        trailing_var_arg = true,
+        value_name = "FILE|COMMAND",
+        required_unless_present = "eval"
+    )]
     pub words: Vec<OsString>,
     #[command(flatten)]
     pub options: Options,
@@ -339,8 +366,13 @@ fn signal_number(text: &str) -> Result<i32, String> {
     const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
                          TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
     let upper = text.to_ascii_uppercase();
-    let named = (1..).zip(NAMES.split(' ')).find(|(_, name)| *name == upper.trim_start_matches("SIG"));
-    named.map(|(number, _)| number).or(text.parse().ok()).ok_or("write a name like TERM, or a number".into())
+    let named = (1..)
+        .zip(NAMES.split(' '))
+        .find(|(_, name)| *name == upper.trim_start_matches("SIG"));
+    named
+        .map(|(number, _)| number)
+        .or(text.parse().ok())
+        .ok_or("write a name like TERM, or a number".into())
 }
 
 #[derive(Clone, Copy)]

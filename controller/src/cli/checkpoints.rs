@@ -28,10 +28,19 @@ pub async fn dispatch(verb: CheckpointVerb, service: &dyn Service, console: Cons
         }
         CheckpointVerb::Ls => {
             let all = service.checkpoints().await?;
-            console.result(&all, || table(["TAG", "SANDBOX", "RUNTIME", "CREATED"], all.iter().map(row)));
+            console.result(&all, || {
+                table(
+                    ["TAG", "SANDBOX", "RUNTIME", "CREATED"],
+                    all.iter().map(row),
+                )
+            });
         }
         CheckpointVerb::Export { tag, file } => {
-            let path = if file == Path::new("-") { Path::new("/dev/stdout") } else { &file };
+            let path = if file == Path::new("-") {
+                Path::new("/dev/stdout")
+            } else {
+                &file
+            };
             files::save(service.export(&tag).await?, path).await?;
         }
     }
@@ -39,10 +48,21 @@ pub async fn dispatch(verb: CheckpointVerb, service: &dyn Service, console: Cons
 }
 
 fn row(checkpoint: &Checkpoint) -> Row<4> {
-    let Checkpoint { tag, sandbox, spec, created_at, problem } = checkpoint;
+    let Checkpoint {
+        tag,
+        sandbox,
+        spec,
+        created_at,
+        problem,
+    } = checkpoint;
     let created = problem.as_ref().unwrap_or(created_at);
     Row {
         style: Style::new(),
-        cells: [tag.clone(), sandbox.clone(), spec.source.to_string(), created.clone()],
+        cells: [
+            tag.clone(),
+            sandbox.clone(),
+            spec.source.to_string(),
+            created.clone(),
+        ],
     }
 }

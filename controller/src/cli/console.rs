@@ -51,8 +51,11 @@ impl Console {
 
 fn print(text: impl Display) {
     let text = text.to_string();
-    match if text.is_empty() { Ok(()) } else { anstream::stdout().write_all(format!("{text}\n").as_bytes()) }
-    {
+    match if text.is_empty() {
+        Ok(())
+    } else {
+        anstream::stdout().write_all(format!("{text}\n").as_bytes())
+    } {
         Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(PIPE_CLOSED),
         Err(error) => {
@@ -74,7 +77,15 @@ pub fn warn(text: &str) {
 pub fn plain(text: &str) -> String {
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if is_unsafe(c) {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// Asks on the terminal. Anything but yes is no.
@@ -98,7 +109,9 @@ pub fn notices() -> impl Fn(Notice<'_>) + Send + Sync {
             Notice::Warning(text) if tasks.is_empty() => warn(text),
             Notice::Warning(text) => bars.suspend(|| warn(text)),
             Notice::Began(task) if io::stderr().is_terminal() => {
-                let bar = bars.add(ProgressBar::new_spinner()).with_prefix(plain(task));
+                let bar = bars
+                    .add(ProgressBar::new_spinner())
+                    .with_prefix(plain(task));
                 bar.set_style(style("{spinner} {prefix} [{elapsed}] {wide_msg}"));
                 bar.enable_steady_tick(Duration::from_millis(100));
                 tasks.insert(task.into(), (Some(bar), Instant::now()));
@@ -109,22 +122,27 @@ pub fn notices() -> impl Fn(Notice<'_>) + Send + Sync {
             }
             Notice::Progress { task, line, bytes } => match (tasks.get_mut(task), bytes) {
                 (Some((Some(bar), _)), Some((done, total))) => {
-                    bar.set_style(style("{spinner} {prefix} [{elapsed}] {wide_bar} {bytes}/{total_bytes}"));
+                    bar.set_style(style(
+                        "{spinner} {prefix} [{elapsed}] {wide_bar} {bytes}/{total_bytes}",
+                    ));
                     bar.set_length(total);
                     bar.set_position(done);
                 }
                 (Some((Some(bar), _)), None) => bar.set_message(plain(line)),
                 (Some((None, printed)), _) if printed.elapsed() >= PLAIN_PROGRESS => {
                     *printed = Instant::now();
-                    let share = bytes
-                        .map_or(String::new(), |(done, total)| format!(" {}%", done * 100 / total.max(1)));
+                    let share = bytes.map_or(String::new(), |(done, total)| {
+                        format!(" {}%", done * 100 / total.max(1))
+                    });
                     remark(GOOD, plain(&format!("{task}: {line}{share}")));
                 }
                 _ => {}
             },
-            Notice::Ended(task) => {
-                tasks.remove(task).and_then(|(bar, _)| bar).iter().for_each(ProgressBar::finish_and_clear)
-            }
+            Notice::Ended(task) => tasks
+                .remove(task)
+                .and_then(|(bar, _)| bar)
+                .iter()
+                .for_each(ProgressBar::finish_and_clear),
         }
     }
 }

@@ -40,7 +40,11 @@ pub async fn dispatch(
             .policy
             .iter()
             .try_for_each(|Pair(key, value)| {
-                settings.set(&format!("policy_{}", key.trim_start_matches("policy_")), value, "--policy")
+                settings.set(
+                    &format!("policy_{}", key.trim_start_matches("policy_")),
+                    value,
+                    "--policy",
+                )
             })
             .map(|()| settings)
     };
@@ -48,17 +52,28 @@ pub async fn dispatch(
         HostVerb::Serve { options, bounds } => {
             raise_file_limit();
             let ready = |address: &str| {
-                console.result(&json!({ "address": address }), || format!("listening on {address}"))
+                console.result(&json!({ "address": address }), || {
+                    format!("listening on {address}")
+                })
             };
             server::serve(options, keys, bounded(bounds)?, ready).await?;
         }
         HostVerb::Mcp(bounds) => mcp::serve(&Fleet::open(bounded(bounds)?)?).await?,
-        HostVerb::Forward { name, ports: Ports { local, inside: port } } => {
+        HostVerb::Forward {
+            name,
+            ports: Ports {
+                local,
+                inside: port,
+            },
+        } => {
             let sandbox = fleet()?.sandbox(&name).await?;
             let cannot_listen = |error| {
-                Error::io(format_args!("listen on port {local}"), &error).fix("choose another, as LOCAL:PORT")
+                Error::io(format_args!("listen on port {local}"), &error)
+                    .fix("choose another, as LOCAL:PORT")
             };
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(cannot_listen)?;
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local))
+                .await
+                .map_err(cannot_listen)?;
             let address = listener.local_addr().map_err(cannot_listen)?;
             raise_file_limit();
             console.result(&json!({ "address": address, "port": port }), || {
@@ -73,7 +88,13 @@ pub async fn dispatch(
                 .iter()
                 .map(|it| plain(&format!("{prefix}{} {}: {}", it.action, it.name, it.reason)))
                 .collect();
-            console.result(&done, || if done.is_empty() { "nothing to do".into() } else { lines.join("\n") });
+            console.result(&done, || {
+                if done.is_empty() {
+                    "nothing to do".into()
+                } else {
+                    lines.join("\n")
+                }
+            });
             return Ok(done.iter().any(|it| it.action == Action::Failed).into());
         }
         HostVerb::Events => {
@@ -84,7 +105,9 @@ pub async fn dispatch(
                 } else {
                     format!(": {}", it.reasons.join("; "))
                 };
-                console.result(&it, || plain(&format!("{} {} {}{because}", it.time, it.event, it.name)));
+                console.result(&it, || {
+                    plain(&format!("{} {} {}{because}", it.time, it.event, it.name))
+                });
             }
         }
         HostVerb::Doctor { deep } => {
@@ -105,18 +128,25 @@ pub async fn dispatch(
             for runtime in runtimes {
                 pulled.push((runtime, fleet.pull(runtime).await?));
             }
-            let documents: Vec<_> =
-                pulled.iter().map(|(runtime, built)| json!({ "runtime": runtime, "built": built })).collect();
+            let documents: Vec<_> = pulled
+                .iter()
+                .map(|(runtime, built)| json!({ "runtime": runtime, "built": built }))
+                .collect();
             let line = |(runtime, built): &(_, bool)| {
                 format!("{runtime}: {}", if *built { "built" } else { "up to date" })
             };
-            console.result(&documents, || pulled.iter().map(line).collect::<Vec<_>>().join("\n"));
+            console.result(&documents, || {
+                pulled.iter().map(line).collect::<Vec<_>>().join("\n")
+            });
         }
         HostVerb::Config => {
             let all = settings()?.describe();
             let rows = all.iter().map(|setting| {
                 let value = setting.value.clone().unwrap_or("-".into());
-                table::Row { style: Style::new(), cells: [setting.key.into(), value, setting.source.clone()] }
+                table::Row {
+                    style: Style::new(),
+                    cells: [setting.key.into(), value, setting.source.clone()],
+                }
             });
             console.result(&all, || {
                 format!(
@@ -155,10 +185,12 @@ async fn set_up(fleet: &Fleet, wanted: &Setup, yes: bool, console: Console) -> R
         yes || confirm("Run this?")
     };
     let done = host::setup(fleet, wanted, approve).await?;
-    console.result(&json!({ "steps": done }), || match (done.is_empty(), wanted.print) {
-        (true, _) => "Nothing to do: this host is ready.".into(),
-        (_, true) => done.join("\n"),
-        _ => "This host is ready.".into(),
+    console.result(&json!({ "steps": done }), || {
+        match (done.is_empty(), wanted.print) {
+            (true, _) => "Nothing to do: this host is ready.".into(),
+            (_, true) => done.join("\n"),
+            _ => "This host is ready.".into(),
+        }
     });
     Ok(())
 }
@@ -166,5 +198,11 @@ async fn set_up(fleet: &Fleet, wanted: &Setup, yes: bool, console: Console) -> R
 /// Each connection takes two descriptors, and the usual soft limit is 1,024.
 fn raise_file_limit() {
     let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most,
+            maximum: most,
+        },
+    );
 }

@@ -29,18 +29,30 @@ const BAD_USAGE: i32 = 2;
 pub fn main() -> ! {
     let cli = Cli::try_parse().unwrap_or_else(|error| refuse(&error));
     if cli.verbose > 0 {
-        let level = if cli.verbose == 1 { tracing::Level::DEBUG } else { tracing::Level::TRACE };
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).init();
+        let level = if cli.verbose == 1 {
+            tracing::Level::DEBUG
+        } else {
+            tracing::Level::TRACE
+        };
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_max_level(level)
+            .init();
     }
     let console = Console { json: cli.json };
-    // These exit with a command's status, so napbox's own failures need one that commands rarely have.
+    // These exit with a command's status, so napbox's own failures need one that commands rarely
+    // have.
     let relays_status = matches!(
         cli.verb,
         Verb::Sandbox(
-            SandboxVerb::Exec(_) | SandboxVerb::Run(_) | SandboxVerb::Attach(_) | SandboxVerb::Wait(_)
+            SandboxVerb::Exec(_)
+                | SandboxVerb::Run(_)
+                | SandboxVerb::Attach(_)
+                | SandboxVerb::Wait(_)
         )
     );
-    // This thread may block on a slow reader of the output; the worker still sees signals and feeds the input.
+    // This thread may block on a slow reader of the output; the worker still sees signals and feeds
+    // the input.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if !matches!(cli.verb, Verb::Host(HostVerb::Serve { .. })) {
         runtime.worker_threads(1);
@@ -63,13 +75,24 @@ pub fn main() -> ! {
 
 /// A bad value gets one line, as every other error does; clap explains the rest well.
 fn refuse(error: &clap::Error) -> ! {
-    let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let json = std::env::args_os()
+        .take_while(|word| word != "--")
+        .any(|word| word == "--json");
     if error.kind() != Usage::ValueValidation && !(json && error.use_stderr()) {
         error.exit();
     }
     let text = error.render().to_string();
-    let first_paragraph = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    Console { json }.error(&Error::invalid(first_paragraph.split_whitespace().collect::<Vec<_>>().join(" ")));
+    let first_paragraph = text
+        .split("\n\n")
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("error: ");
+    Console { json }.error(&Error::invalid(
+        first_paragraph
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" "),
+    ));
     std::process::exit(BAD_USAGE)
 }
 
@@ -82,7 +105,9 @@ async fn dispatch(cli: Cli, console: Console) -> Result<i32> {
         Ok(settings)
     };
     match (cli.verb, cli.host.filter(|host| !host.is_empty())) {
-        (Verb::Sandbox(verb), None) => sandboxes::dispatch(verb, &Local(open(settings()?)?), console).await,
+        (Verb::Sandbox(verb), None) => {
+            sandboxes::dispatch(verb, &Local(open(settings()?)?), console).await
+        }
         (Verb::Sandbox(verb), Some(host)) => {
             let remote = Remote::new(&host, cli.key.last().cloned(), console::notices())?;
             sandboxes::dispatch(verb, &remote, console).await

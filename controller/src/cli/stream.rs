@@ -41,10 +41,16 @@ pub struct Interrupt {
 
 impl Interrupt {
     pub fn watch() -> Result<Self> {
-        let interrupt = Self { token: CancellationToken::new(), status: Arc::default() };
-        for kind in
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()]
-        {
+        let interrupt = Self {
+            token: CancellationToken::new(),
+            status: Arc::default(),
+        };
+        for kind in [
+            SignalKind::interrupt(),
+            SignalKind::terminate(),
+            SignalKind::hangup(),
+            SignalKind::quit(),
+        ] {
             let mut signals = signal(kind).map_err(|error| Error::io("trap signals", &error))?;
             let token = interrupt.token();
             let status = interrupt.status.clone();
@@ -98,8 +104,9 @@ impl Session<'_> {
             .map(|it| it.token());
         let raw_mode = is_terminal.then(RawMode::enter);
         let feed = self.interactive.then(|| events.take_input()).flatten();
-        let _feeder =
-            feed.map(|feed| AbortOnDropHandle::new(tokio::spawn(pass_input(feed, is_terminal, attached))));
+        let _feeder = feed.map(|feed| {
+            AbortOnDropHandle::new(tokio::spawn(pass_input(feed, is_terminal, attached)))
+        });
         let mut output = Output::default();
         let cap = self.cap.unwrap_or(Size::mib(1)).as_usize();
         let mut closed = false;
@@ -107,7 +114,9 @@ impl Session<'_> {
             if self.console.json || matches!(event, Event::Exit(_)) {
                 output.record(event, cap);
             } else if !closed && !self.show(&event)? {
-                let Some(interrupt) = self.interrupt else { return Ok(PIPE_CLOSED) };
+                let Some(interrupt) = self.interrupt else {
+                    return Ok(PIPE_CLOSED);
+                };
                 closed = true;
                 interrupt.status.get_or_init(|| PIPE_CLOSED);
                 interrupt.token.cancel();
@@ -128,7 +137,11 @@ impl Session<'_> {
         for (path, reason) in &fetched.missing {
             warn(&format!("no output {path}: {reason}"));
         }
-        let status = if exit.status() == 0 && fetched.has_lost_any() { OWN_FAILURE } else { exit.status() };
+        let status = if exit.status() == 0 && fetched.has_lost_any() {
+            OWN_FAILURE
+        } else {
+            exit.status()
+        };
         self.console.result(&Ran { output, fetched }, String::new);
         Ok(interrupted.unwrap_or(status))
     }
@@ -146,7 +159,9 @@ impl Session<'_> {
         };
         match written {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-            written => written.map(|()| true).map_err(|error| Error::io("write the output", &error)),
+            written => written
+                .map(|()| true)
+                .map_err(|error| Error::io("write the output", &error)),
         }
     }
 }
@@ -156,7 +171,9 @@ fn write_all(sink: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(&sink, bytes) {
             Ok(written) => bytes = &bytes[written..],
-            Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None)),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                drop(poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None))
+            }
             Err(errno) => return Err(errno.into()),
         }
     }
@@ -173,7 +190,10 @@ fn read_input() -> mpsc::Receiver<Vec<u8>> {
                 match io::stdin().read(&mut buffer) {
                     Ok(read @ 1..) if sender.blocking_send(buffer[..read].to_vec()).is_ok() => {}
                     Err(error)
-                        if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+                        if matches!(
+                            error.kind(),
+                            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                        ) =>
                     {
                         let _ = poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None);
                     }
@@ -186,9 +206,15 @@ fn read_input() -> mpsc::Receiver<Vec<u8>> {
 }
 
 /// `attached` is there when the command is another's, and is to be left running.
-async fn pass_input(mut feed: Box<dyn Feed>, is_terminal: bool, attached: Option<CancellationToken>) {
+async fn pass_input(
+    mut feed: Box<dyn Feed>,
+    is_terminal: bool,
+    attached: Option<CancellationToken>,
+) {
     let mut input = read_input();
-    let mut resizes = is_terminal.then(|| signal(SignalKind::window_change()).ok()).flatten();
+    let mut resizes = is_terminal
+        .then(|| signal(SignalKind::window_change()).ok())
+        .flatten();
     let mut listens = attached.is_none() || feed.resize(terminal::size()).await.is_ok();
     let mut at_line_start = true;
     while listens {
@@ -207,7 +233,9 @@ async fn pass_input(mut feed: Box<dyn Feed>, is_terminal: bool, attached: Option
     }
     // On a terminal, the end of input is Ctrl-D at the start of a line.
     if is_terminal && attached.is_none() {
-        let _ = feed.write(if at_line_start { b"\x04" } else { b"\x04\x04" }).await;
+        let _ = feed
+            .write(if at_line_start { b"\x04" } else { b"\x04\x04" })
+            .await;
     }
     let _ = feed.close().await;
 }

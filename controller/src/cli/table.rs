@@ -18,7 +18,10 @@ pub struct Row<const N: usize> {
 
 /// Aligned columns.
 pub fn table<const N: usize>(header: [&str; N], body: impl IntoIterator<Item = Row<N>>) -> String {
-    let mut rows = vec![Row { style: Style::new(), cells: header.map(String::from) }];
+    let mut rows = vec![Row {
+        style: Style::new(),
+        cells: header.map(String::from),
+    }];
     rows.extend(body);
     let mut widths = [0; N];
     for row in &mut rows {
@@ -35,7 +38,11 @@ impl<const N: usize> Row<N> {
     fn aligned(&self, widths: [usize; N]) -> String {
         let mut line = String::new();
         for (column, text) in self.cells.iter().enumerate() {
-            let style = if column == 1 { self.style } else { Style::new() };
+            let style = if column == 1 {
+                self.style
+            } else {
+                Style::new()
+            };
             let width = widths[column];
             line += &format!("{style}{text:width$}{style:#}  ");
         }
@@ -57,7 +64,9 @@ fn since(timestamp: Option<&str>) -> String {
 
 fn until(timestamp: Option<&str>) -> String {
     let left = |time: SystemTime| brief(time.duration_since(SystemTime::now()).unwrap_or_default());
-    timestamp.and_then(|text| humantime::parse_rfc3339(text).ok()).map_or("-".into(), left)
+    timestamp
+        .and_then(|text| humantime::parse_rfc3339(text).ok())
+        .map_or("-".into(), left)
 }
 
 pub fn sandboxes(all: &[Info]) -> String {
@@ -82,10 +91,20 @@ pub fn sandboxes(all: &[Info]) -> String {
             until(info.hard_deadline.as_deref()),
             detail,
         ];
-        Row { style: if info.state == State::Running { GOOD } else { DOUBTFUL }, cells }
+        Row {
+            style: if info.state == State::Running {
+                GOOD
+            } else {
+                DOUBTFUL
+            },
+            cells,
+        }
     };
     table(
-        ["NAME", "STATE", "RUNTIME", "AGE", "MEMORY", "DISK", "IDLE", "LIFETIME", "HARD", "DETAIL"],
+        [
+            "NAME", "STATE", "RUNTIME", "AGE", "MEMORY", "DISK", "IDLE", "LIFETIME", "HARD",
+            "DETAIL",
+        ],
         all.iter().map(row),
     )
 }
@@ -94,19 +113,33 @@ pub fn sandboxes(all: &[Info]) -> String {
 pub fn fields(value: &serde_json::Value, indent: &str) -> String {
     use serde_json::Value::{Array, Null, Object, String as Text};
     let word = |value: &serde_json::Value| {
-        plain(&if let Text(text) = value { text.clone() } else { value.to_string() })
+        plain(&if let Text(text) = value {
+            text.clone()
+        } else {
+            value.to_string()
+        })
     };
     let line = |(key, value): (&String, &serde_json::Value)| match value {
         Null => None,
         Array(items) if items.is_empty() => None,
         Object(inner) if inner.is_empty() => None,
-        Array(items) => {
-            Some(format!("{indent}{key}: {}", items.iter().map(word).collect::<Vec<_>>().join(", ")))
-        }
-        Object(_) => Some(format!("{indent}{key}:\n{}", fields(value, &format!("{indent}  ")))),
+        Array(items) => Some(format!(
+            "{indent}{key}: {}",
+            items.iter().map(word).collect::<Vec<_>>().join(", ")
+        )),
+        Object(_) => Some(format!(
+            "{indent}{key}:\n{}",
+            fields(value, &format!("{indent}  "))
+        )),
         _ => Some(format!("{indent}{}: {}", plain(key), word(value))),
     };
-    value.as_object().into_iter().flatten().filter_map(line).collect::<Vec<_>>().join("\n")
+    value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(line)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 pub fn commands(all: &[CommandSummary]) -> String {
@@ -114,20 +147,32 @@ pub fn commands(all: &[CommandSummary]) -> String {
         let cells = [
             command.id.to_string(),
             command.state.to_string(),
-            command.exit.as_ref().map_or("-".into(), |exit| exit.exit_code.to_string()),
+            command
+                .exit
+                .as_ref()
+                .map_or("-".into(), |exit| exit.exit_code.to_string()),
             since(Some(&command.started_at)),
             command.command.clone(),
         ];
-        Row { style: Style::new(), cells }
+        Row {
+            style: Style::new(),
+            cells,
+        }
     };
-    table(["ID", "STATE", "STATUS", "AGE", "COMMAND"], all.iter().map(row))
+    table(
+        ["ID", "STATE", "STATUS", "AGE", "COMMAND"],
+        all.iter().map(row),
+    )
 }
 
 pub fn capabilities(levels: &[Capability]) -> String {
     let word = |flag| String::from(if flag { "yes" } else { "no" });
     let row = |it: &Capability| {
-        let checkpoint =
-            if it.checkpoint_restarts_workload { "restarts".into() } else { word(it.checkpoint) };
+        let checkpoint = if it.checkpoint_restarts_workload {
+            "restarts".into()
+        } else {
+            word(it.checkpoint)
+        };
         let cells = [
             it.isolation.to_string(),
             word(it.available),
@@ -135,9 +180,21 @@ pub fn capabilities(levels: &[Capability]) -> String {
             checkpoint,
             it.reason.clone().unwrap_or_default(),
         ];
-        Row { style: if it.available { GOOD } else { DOUBTFUL }, cells }
+        Row {
+            style: if it.available { GOOD } else { DOUBTFUL },
+            cells,
+        }
     };
-    table(["ISOLATION", "AVAILABLE", "HARDWARE", "CHECKPOINT", "WHY NOT"], levels.iter().map(row))
+    table(
+        [
+            "ISOLATION",
+            "AVAILABLE",
+            "HARDWARE",
+            "CHECKPOINT",
+            "WHY NOT",
+        ],
+        levels.iter().map(row),
+    )
 }
 
 pub fn report(report: &Report) -> String {
@@ -148,11 +205,28 @@ pub fn report(report: &Report) -> String {
             Verdict::Warning => DOUBTFUL,
             Verdict::Failure => BAD,
         };
-        rows.push(Row { style, cells: [check.name.into(), check.verdict.to_string(), check.detail.clone()] });
+        rows.push(Row {
+            style,
+            cells: [
+                check.name.into(),
+                check.verdict.to_string(),
+                check.detail.clone(),
+            ],
+        });
         if let Some(fix) = &check.fix {
-            rows.push(Row { style, cells: [String::new(), String::new(), format!("fix: {fix}")] });
+            rows.push(Row {
+                style,
+                cells: [String::new(), String::new(), format!("fix: {fix}")],
+            });
         }
     }
-    let verdict = if report.ready { "This host is ready." } else { "This host is not ready." };
-    format!("{}\n\n{verdict}", table(["CHECK", "RESULT", "DETAIL"], rows))
+    let verdict = if report.ready {
+        "This host is ready."
+    } else {
+        "This host is not ready."
+    };
+    format!(
+        "{}\n\n{verdict}",
+        table(["CHECK", "RESULT", "DETAIL"], rows)
+    )
 }

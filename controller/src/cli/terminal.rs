@@ -33,21 +33,40 @@ impl Drop for RawMode {
 }
 
 pub fn restore() {
-    let _ = COOKED.get().map(|mode| tcsetattr(io::stdin(), OptionalActions::Now, mode));
+    let _ = COOKED
+        .get()
+        .map(|mode| tcsetattr(io::stdin(), OptionalActions::Now, mode));
 }
 
 pub fn size() -> TerminalSize {
-    let size =
-        tcgetwinsize(io::stdin()).or_else(|_| tcgetwinsize(io::stdout())).ok().filter(|size| size.ws_row > 0);
-    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
+    let size = tcgetwinsize(io::stdin())
+        .or_else(|_| tcgetwinsize(io::stdout()))
+        .ok()
+        .filter(|size| size.ws_row > 0);
+    size.map_or(
+        TerminalSize {
+            rows: 24,
+            columns: 80,
+        },
+        |size| TerminalSize {
+            rows: size.ws_row,
+            columns: size.ws_col,
+        },
+    )
 }
 
 /// A `TERM` that images know: few have the entries of newer terminals.
 pub fn kind() -> String {
-    let known = ["xterm", "screen", "screen-256color", "tmux", "tmux-256color", "linux", "vt100", "dumb"];
+    let known = [
+        "xterm",
+        "screen",
+        "screen-256color",
+        "tmux",
+        "tmux-256color",
+        "linux",
+        "vt100",
+        "dumb",
+    ];
     std::env::var("TERM")
         .ok()
         .filter(|kind| known.contains(&kind.as_str()))

@@ -1,6 +1,8 @@
-//! The disk limit, for what the host writes into a sandbox. No watchdog need be running, so the host keeps count.
+//! The disk limit, for what the host writes into a sandbox. No watchdog need be running, so the
+//! host keeps count.
 //!
-//! The count only grows. When it would pass the limit, the files are measured and it starts again from the truth.
+//! The count only grows. When it would pass the limit, the files are measured and it starts again
+//! from the truth.
 
 use std::{
     fs::{self, File},
@@ -100,7 +102,10 @@ impl Quota for Allowance {
 impl Allowance {
     pub fn new(counted: Counted) -> Self {
         let limit = counted.limit.saturating_sub(MARGIN);
-        Self { counted: Counted { limit, ..counted }, grant: Mutex::default() }
+        Self {
+            counted: Counted { limit, ..counted },
+            grant: Mutex::default(),
+        }
     }
 
     fn grant(&self) -> MutexGuard<'_, Grant> {
@@ -112,7 +117,12 @@ impl Allowance {
         if needed == 0 {
             return Ok(());
         }
-        let space = rustix::fs::statvfs(self.counted.borrowed.as_ref().unwrap_or(&self.counted.folder))?;
+        let space = rustix::fs::statvfs(
+            self.counted
+                .borrowed
+                .as_ref()
+                .unwrap_or(&self.counted.folder),
+        )?;
         if spare_space(&space, self.counted.keep_free)
             .is_some_and(|spare| spare.max(0).unsigned_abs() < needed)
         {
@@ -124,19 +134,32 @@ impl Allowance {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             made => made?,
         }
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).open(uploads.join(LEDGER))?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(uploads.join(LEDGER))?;
         file.lock()?;
         let mut stored = [0; 32];
         file.read_at(&mut stored, 0)?;
         let mut ledger: Ledger = frame::decode(&stored).unwrap_or_default();
         let watchdogs = DiskUse::load(&self.counted.control).unwrap_or_default();
-        let mut used = ledger.measured.max(watchdogs.used).saturating_add(ledger.added);
+        let mut used = ledger
+            .measured
+            .max(watchdogs.used)
+            .saturating_add(ledger.added);
         if used.saturating_add(needed) > self.counted.limit {
             // Claims come first, so that a file that takes its name meanwhile is not missed.
             let others = claim::total(&uploads)?.saturating_sub(grant.claimed());
-            used = self.measure(&watchdogs).saturating_add(others).saturating_add(grant.in_flight);
-            ledger = Ledger { measured: used, added: 0 };
+            used = self
+                .measure(&watchdogs)
+                .saturating_add(others)
+                .saturating_add(grant.in_flight);
+            ledger = Ledger {
+                measured: used,
+                added: 0,
+            };
         }
         let room = self.counted.limit.saturating_sub(used);
         if needed > room {
@@ -161,7 +184,11 @@ impl Allowance {
 
     fn measure(&self, watchdogs: &DiskUse) -> u64 {
         let mut tally = Tally::default();
-        let borrowed = self.counted.borrowed.as_ref().map_or(0, |folder| tally.add_tree(folder));
+        let borrowed = self
+            .counted
+            .borrowed
+            .as_ref()
+            .map_or(0, |folder| tally.add_tree(folder));
         for folder in &self.counted.own {
             tally.add_tree(folder);
         }

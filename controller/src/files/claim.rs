@@ -1,4 +1,5 @@
-//! Room that a writer on the host has taken and no folder shows yet, told to the other writers by a file.
+//! Room that a writer on the host has taken and no folder shows yet, told to the other writers by a
+//! file.
 
 use std::{
     fs::{self, File},
@@ -9,7 +10,8 @@ use std::{
 
 const EXTENSION: &str = "claim";
 
-/// Its file stays locked for as long as the writer lives, so a writer that is killed claims nothing.
+/// Its file stays locked for as long as the writer lives, so a writer that is killed claims
+/// nothing.
 pub(super) struct Claim {
     path: PathBuf,
     file: File,
@@ -17,12 +19,17 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    /// The caller has to keep [`total`] from running meanwhile, which would delete a file that is not locked yet.
+    /// The caller has to keep [`total`] from running meanwhile, which would delete a file that is
+    /// not locked yet.
     pub fn new(folder: &Path) -> io::Result<Self> {
         let path = folder.join(format!("{:016x}.{EXTENSION}", fastrand::u64(..)));
         let file = File::create_new(&path)?;
         file.lock()?;
-        Ok(Self { path, file, bytes: 0 })
+        Ok(Self {
+            path,
+            file,
+            bytes: 0,
+        })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -47,11 +54,16 @@ pub(super) fn total(folder: &Path) -> io::Result<u64> {
     let mut total: u64 = 0;
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        if path.extension().is_none_or(|extension| extension != EXTENSION) {
+        if path
+            .extension()
+            .is_none_or(|extension| extension != EXTENSION)
+        {
             continue;
         }
         // Its writer may just have ended.
-        let Ok(file) = File::open(&path) else { continue };
+        let Ok(file) = File::open(&path) else {
+            continue;
+        };
         if file.try_lock().is_ok() {
             let _ = fs::remove_file(&path);
             continue;

@@ -22,7 +22,10 @@ pub(super) struct Destination {
 }
 
 pub(super) fn outbound() -> Placer {
-    Placer { purpose: Purpose::Outbound, ..Placer::default() }
+    Placer {
+        purpose: Purpose::Outbound,
+        ..Placer::default()
+    }
 }
 
 impl Destination {
@@ -35,25 +38,46 @@ impl Destination {
             (paths::parent(target), paths::name(target))
         };
         fs::create_dir_all(folder).doing("make", folder)?;
-        Ok(Self { folder: open_folder(folder)?, folder_path: folder.into(), name: name.into() })
+        Ok(Self {
+            folder: open_folder(folder)?,
+            folder_path: folder.into(),
+            name: name.into(),
+        })
     }
 
     pub fn at(&self) -> At<'_> {
-        At { folder: &self.folder, name: &self.name }
+        At {
+            folder: &self.folder,
+            name: &self.name,
+        }
     }
 
-    /// Whether it is a device, a FIFO or a symlink of the user's own, and so is to be written through.
+    /// Whether it is a device, a FIFO or a symlink of the user's own, and so is to be written
+    /// through.
     pub fn is_indirect(target: &Path) -> Result<bool> {
         check_destination(target)?;
-        Ok(target.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) && !target.is_dir())
+        Ok(target
+            .symlink_metadata()
+            .is_ok_and(|metadata| !metadata.is_file())
+            && !target.is_dir())
     }
 }
 
 /// Refuses a destination that is, or lies below, a symlink that a sandbox made.
 pub(crate) fn check_destination(destination: &Path) -> Result<()> {
-    let is_planted = |path: &&Path| path.symlink_metadata().is_ok_and(|metadata| is_marked(&metadata));
+    let is_planted = |path: &&Path| {
+        path.symlink_metadata()
+            .is_ok_and(|metadata| is_marked(&metadata))
+    };
     // Without its final slash, which would have the link followed.
-    let Some(link) = destination.components().as_path().ancestors().find(is_planted) else { return Ok(()) };
+    let Some(link) = destination
+        .components()
+        .as_path()
+        .ancestors()
+        .find(is_planted)
+    else {
+        return Ok(());
+    };
     let message = format!(
         "{} is a symlink that came out of a sandbox, and nothing is written through it",
         link.display()
@@ -72,7 +96,9 @@ pub(crate) async fn save(chunks: crate::streams::Chunks, path: &Path) -> Result<
     if Destination::is_indirect(path)? {
         return crate::streams::into_writer(chunks, open_through(path)?, doing).await;
     }
-    let draft = napbox_files::Draft::new(&open_folder(paths::parent(path))?).doing("write", path)?;
-    crate::streams::into_writer(chunks, draft.file.try_clone().doing("write", path)?, doing).await?;
+    let draft =
+        napbox_files::Draft::new(&open_folder(paths::parent(path))?).doing("write", path)?;
+    crate::streams::into_writer(chunks, draft.file.try_clone().doing("write", path)?, doing)
+        .await?;
     draft.publish(paths::name(path)).doing("write", path)
 }

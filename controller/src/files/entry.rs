@@ -69,11 +69,25 @@ impl From<Entry> for FileEntry {
         let kind = match entry.kind {
             EntryKind::File => FileKind::File,
             EntryKind::Folder => FileKind::Folder,
-            EntryKind::Symlink => FileKind::Symlink(PathBuf::from(entry.target.unwrap_or_default()).into()),
+            EntryKind::Symlink => {
+                FileKind::Symlink(PathBuf::from(entry.target.unwrap_or_default()).into())
+            }
             EntryKind::Other => FileKind::Other,
         };
-        let Entry { path, size, mode, modified_ms, .. } = entry;
-        Self { path: PathBuf::from(path).into(), kind, size, mode, modified_ms }
+        let Entry {
+            path,
+            size,
+            mode,
+            modified_ms,
+            ..
+        } = entry;
+        Self {
+            path: PathBuf::from(path).into(),
+            kind,
+            size,
+            mode,
+            modified_ms,
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The folders of a sandbox's that this host sees: a fast path, which also serves while it is stopped.
+//! The folders of a sandbox's that this host sees: a fast path, which also serves while it is
+//! stopped.
 
 use std::{
     io,
@@ -12,7 +13,9 @@ use cap_std::{
     ambient_authority,
     fs::{Dir, MetadataExt},
 };
-use napbox_files::{At, Copier, Location, Placer, Purpose, Quota, View, paths, remove, session::Session};
+use napbox_files::{
+    At, Copier, Location, Placer, Purpose, Quota, View, paths, remove, session::Session,
+};
 use napbox_protocol::{files::Operation, messages::Request, settings::Ids};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
@@ -53,11 +56,17 @@ impl HostSource {
             return Ok(None);
         }
         let real = path.canonicalize().doing("read", path)?;
-        Ok(Some(Self { folder: open_folder(paths::parent(&real))?, real }))
+        Ok(Some(Self {
+            folder: open_folder(paths::parent(&real))?,
+            real,
+        }))
     }
 
     pub fn at(&self) -> At<'_> {
-        At { folder: &self.folder, name: paths::name(&self.real) }
+        At {
+            folder: &self.folder,
+            name: paths::name(&self.real),
+        }
     }
 }
 
@@ -113,22 +122,50 @@ impl HostFiles {
     pub const TOUCH_EVERY: Duration = Duration::from_millis(20);
 
     pub fn open(folders: HostFolders, spec: &Spec, link: Option<Link>) -> Result<Self> {
-        let HostFolders { workspace, home, quota } = folders;
+        let HostFolders {
+            workspace,
+            home,
+            quota,
+        } = folders;
         let root = open_folder(&workspace)?;
         let metadata = root.dir_metadata().doing("open", &workspace)?;
         // Only root can give files away, and only root needs to.
-        let owner =
-            rustix::process::geteuid().is_root().then(|| Ids { uid: metadata.uid(), gid: metadata.gid() });
-        let mounts = spec.mounts.iter().map(|mount| mount.target.clone()).collect();
-        let mut view = View::partial(HOME.into(), mounts, Placer { purpose: Purpose::Inbound, owner, quota });
+        let owner = rustix::process::geteuid().is_root().then(|| Ids {
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+        });
+        let mounts = spec
+            .mounts
+            .iter()
+            .map(|mount| mount.target.clone())
+            .collect();
+        let mut view = View::partial(
+            HOME.into(),
+            mounts,
+            Placer {
+                purpose: Purpose::Inbound,
+                owner,
+                quota,
+            },
+        );
         view.add_root(WORKSPACE.into(), root);
         if let Some(home) = &home {
             view.add_root(HOME.into(), open_folder(home)?);
         }
         let idle = spec.idle.duration().unwrap_or(Duration::from_secs(3600));
-        let activity =
-            link.zip(Handle::try_current().ok()).map(|(link, runtime)| Activity { link, runtime, idle });
-        Ok(Self { view: view.into(), workspace, home, activity })
+        let activity = link
+            .zip(Handle::try_current().ok())
+            .map(|(link, runtime)| Activity {
+                link,
+                runtime,
+                idle,
+            });
+        Ok(Self {
+            view: view.into(),
+            workspace,
+            home,
+            activity,
+        })
     }
 
     pub fn workspace(&self) -> &Path {
@@ -151,7 +188,11 @@ impl HostFiles {
                 ticking.touch();
             }
         });
-        Some(Awake { activity, began: std::time::Instant::now(), _ticker: AbortOnDropHandle::new(ticker) })
+        Some(Awake {
+            activity,
+            began: std::time::Instant::now(),
+            _ticker: AbortOnDropHandle::new(ticker),
+        })
     }
 
     /// Restarts the idle clock, and keeps doing so.
@@ -171,10 +212,14 @@ impl HostFiles {
         account: &Account,
     ) -> Result<Outcome> {
         let awake = self.keep_awake().await;
-        let (ours, theirs) = UnixStream::pair().map_err(|error| Error::io("make a socket", &error))?;
+        let (ours, theirs) =
+            UnixStream::pair().map_err(|error| Error::io("make a socket", &error))?;
         let serve = move || Session::new(&theirs, &theirs).serve(&self.view);
-        std::thread::Builder::new().spawn(serve).map_err(|error| Error::io("start a thread", &error))?;
-        let mut outcome = link::files::call(Connection::new(ours)?, operation, input, account).await?;
+        std::thread::Builder::new()
+            .spawn(serve)
+            .map_err(|error| Error::io("start a thread", &error))?;
+        let mut outcome =
+            link::files::call(Connection::new(ours)?, operation, input, account).await?;
         outcome.output = outcome.output.map(|chunks| streams::holding(chunks, awake));
         Ok(outcome)
     }
@@ -182,21 +227,31 @@ impl HostFiles {
     /// A copy of a folder into itself would never end.
     pub fn check_not_in(&self, source: &HostSource, shown: &Path) -> Result<()> {
         if self.workspace.starts_with(&source.real) {
-            let message = format!("{} holds the workspace, and cannot be copied into it", shown.display());
+            let message = format!(
+                "{} holds the workspace, and cannot be copied into it",
+                shown.display()
+            );
             return Err(Error::invalid(message));
         }
         Ok(())
     }
 
     pub fn copy_in(&self, source: &HostSource, name: &Path, target: &Path) -> io::Result<()> {
-        let copier = Copier { placer: self.view.placer.clone(), shares_files: false };
-        self.view.with_destination(target, name, |at| copier.copy(source.at(), at).map(drop))
+        let copier = Copier {
+            placer: self.view.placer.clone(),
+            shares_files: false,
+        };
+        self.view
+            .with_destination(target, name, |at| copier.copy(source.at(), at).map(drop))
     }
 
     pub fn copy_out(&self, source: &Location<'_>, name: &Path, target: &Path) -> Result<()> {
         let destination = Destination::open(target, name)?;
-        let root =
-            self.home.as_ref().filter(|_| source.root_path == Path::new(HOME)).unwrap_or(&self.workspace);
+        let root = self
+            .home
+            .as_ref()
+            .filter(|_| source.root_path == Path::new(HOME))
+            .unwrap_or(&self.workspace);
         if destination
             .folder_path
             .canonicalize()
@@ -208,9 +263,18 @@ impl HostFiles {
             )));
         }
         let folder = source.parent().doing("copy", &source.absolute())?;
-        let copier = Copier { placer: outbound(), shares_files: false };
+        let copier = Copier {
+            placer: outbound(),
+            shares_files: false,
+        };
         copier
-            .copy(At { folder: &folder, name: source.name() }, destination.at())
+            .copy(
+                At {
+                    folder: &folder,
+                    name: source.name(),
+                },
+                destination.at(),
+            )
             .doing("copy to", target)?;
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! A sandbox's files, wherever they are: through its watchdog, straight on this host, or on a server.
+//! A sandbox's files, wherever they are: through its watchdog, straight on this host, or on a
+//! server.
 
 mod allowance;
 mod claim;
@@ -54,17 +55,23 @@ pub(crate) trait FileService: Send + Sync {
 
 /// A sandbox's files, with the rights of its user.
 ///
-/// A path is absolute, or starts with `~` for the home, or is relative to the workspace. Symlinks and
-/// `..` mean what they do inside. A stopped sandbox is started, unless this host sees the path.
+/// A path is absolute, or starts with `~` for the home, or is relative to the workspace. Symlinks
+/// and `..` mean what they do inside. A stopped sandbox is started, unless this host sees the path.
 #[derive(Clone)]
 pub struct Files(Arc<dyn FileService>);
 
 pub(crate) fn operation(path: impl AsRef<Path>, action: Action) -> Operation {
-    Operation { path: path.as_ref().into(), action }
+    Operation {
+        path: path.as_ref().into(),
+        action,
+    }
 }
 
 fn incomplete() -> Error {
-    Error::new(ErrorKind::Unresponsive, "the answer to a file call is not complete")
+    Error::new(
+        ErrorKind::Unresponsive,
+        "the answer to a file call is not complete",
+    )
 }
 
 impl Outcome {
@@ -82,7 +89,11 @@ impl Files {
         Self(Arc::new(service))
     }
 
-    pub(crate) async fn call(&self, operation: Operation, input: Option<Chunks>) -> Result<Outcome> {
+    pub(crate) async fn call(
+        &self,
+        operation: Operation,
+        input: Option<Chunks>,
+    ) -> Result<Outcome> {
         self.0.call(operation, input).await
     }
 
@@ -92,7 +103,10 @@ impl Files {
 
     /// A file's contents.
     pub async fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        let mut chunks = self.ask(path, Action::Read { offset: 0 }).await?.into_output()?;
+        let mut chunks = self
+            .ask(path, Action::Read { offset: 0 })
+            .await?
+            .into_output()?;
         let mut contents = Vec::new();
         while let Some(chunk) = chunks.try_next().await? {
             contents.extend_from_slice(&chunk);
@@ -106,15 +120,24 @@ impl Files {
         path: impl AsRef<Path>,
         offset: u64,
     ) -> Result<impl AsyncRead + Send + Unpin + 'static> {
-        let chunks = self.ask(path, Action::Read { offset }).await?.into_output()?;
+        let chunks = self
+            .ask(path, Action::Read { offset })
+            .await?
+            .into_output()?;
         Ok(StreamReader::new(chunks.map_err(io::Error::other)))
     }
 
     /// Writes a file, making missing folders. An old one stays until the new one is whole.
     pub async fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
         let contents = Bytes::copy_from_slice(contents.as_ref());
-        let action = Action::Write { mode: None, length: Some(contents.len() as u64), exclusive: false };
-        self.call(operation(path, action), Some(streams::once(contents))).await.map(drop)
+        let action = Action::Write {
+            mode: None,
+            length: Some(contents.len() as u64),
+            exclusive: false,
+        };
+        self.call(operation(path, action), Some(streams::once(contents)))
+            .await
+            .map(drop)
     }
 
     /// The same from a stream, in flat memory.
@@ -123,14 +146,20 @@ impl Files {
         path: impl AsRef<Path>,
         source: impl AsyncRead + Send + 'static,
     ) -> Result<()> {
-        let chunks =
-            ReaderStream::with_capacity(source, CHUNK).map_err(|error| Error::io("read the source", &error));
+        let chunks = ReaderStream::with_capacity(source, CHUNK)
+            .map_err(|error| Error::io("read the source", &error));
         self.write_chunks(path.as_ref(), chunks.boxed()).await
     }
 
     async fn write_chunks(&self, path: &Path, chunks: Chunks) -> Result<()> {
-        let action = Action::Write { mode: None, length: None, exclusive: false };
-        self.call(operation(path, action), Some(chunks)).await.map(drop)
+        let action = Action::Write {
+            mode: None,
+            length: None,
+            exclusive: false,
+        };
+        self.call(operation(path, action), Some(chunks))
+            .await
+            .map(drop)
     }
 
     /// What a path is, following symlinks.
@@ -149,18 +178,39 @@ impl Files {
 
     /// What a folder holds, by name.
     pub async fn list(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
-        self.entries(path.as_ref(), Action::List { glob: None, recursive: false }).await
+        self.entries(
+            path.as_ref(),
+            Action::List {
+                glob: None,
+                recursive: false,
+            },
+        )
+        .await
     }
 
     /// All that is below a folder, by path. No symlink is followed.
     pub async fn list_all(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
-        self.entries(path.as_ref(), Action::List { glob: None, recursive: true }).await
+        self.entries(
+            path.as_ref(),
+            Action::List {
+                glob: None,
+                recursive: true,
+            },
+        )
+        .await
     }
 
-    /// What is below a folder and matches a glob such as `**/*.{py,txt}`, by path. As in a shell, a name
-    /// that starts with a dot is matched only by a dot.
+    /// What is below a folder and matches a glob such as `**/*.{py,txt}`, by path. As in a shell, a
+    /// name that starts with a dot is matched only by a dot.
     pub async fn glob(&self, path: impl AsRef<Path>, pattern: &str) -> Result<Vec<Entry>> {
-        self.entries(path.as_ref(), Action::List { glob: Some(pattern.into()), recursive: false }).await
+        self.entries(
+            path.as_ref(),
+            Action::List {
+                glob: Some(pattern.into()),
+                recursive: false,
+            },
+        )
+        .await
     }
 
     pub(crate) async fn entries(&self, path: &Path, action: Action) -> Result<Vec<Entry>> {
@@ -169,17 +219,33 @@ impl Files {
 
     /// Makes a folder, and any missing above it.
     pub async fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.ask(path, Action::MakeFolder { mode: None }).await.map(drop)
+        self.ask(path, Action::MakeFolder { mode: None })
+            .await
+            .map(drop)
     }
 
     /// Makes a symlink at `path`, in place of any file or symlink there.
     pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
-        self.ask(path, Action::Symlink { target: target.as_ref().into() }).await.map(drop)
+        self.ask(
+            path,
+            Action::Symlink {
+                target: target.as_ref().into(),
+            },
+        )
+        .await
+        .map(drop)
     }
 
     /// Moves a file or folder, in place of any file or empty folder, also to another filesystem.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        self.ask(from, Action::Rename { to: to.as_ref().into() }).await.map(drop)
+        self.ask(
+            from,
+            Action::Rename {
+                to: to.as_ref().into(),
+            },
+        )
+        .await
+        .map(drop)
     }
 
     /// Removes a file, a symlink or a whole folder.

@@ -20,7 +20,11 @@ pub struct Upload {
 
 impl Upload {
     pub(super) fn new(file: NewFile, path: PathBuf, awake: Option<Awake>) -> Self {
-        Self { file, path, _awake: awake }
+        Self {
+            file,
+            path,
+            _awake: awake,
+        }
     }
 
     /// Puts the file in its place.

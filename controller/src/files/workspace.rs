@@ -19,11 +19,11 @@ use super::{
 };
 use crate::error::{Doing, Error, ErrorKind, Result};
 
-/// The files under `/workspace`, straight on this host, whether the sandbox is running or not. Calls
-/// block, like those of [`std::fs`]. [`crate::Files`] reaches every path, on every engine.
+/// The files under `/workspace`, straight on this host, whether the sandbox is running or not.
+/// Calls block, like those of [`std::fs`]. [`crate::Files`] reaches every path, on every engine.
 ///
-/// A path is relative, or starts with `/workspace` or `/sandbox`. One with `..` is refused, and so is
-/// one that leads outside or into a mount.
+/// A path is relative, or starts with `/workspace` or `/sandbox`. One with `..` is refused, and so
+/// is one that leads outside or into a mount.
 #[derive(Clone)]
 pub struct Workspace {
     host: HostFiles,
@@ -32,7 +32,10 @@ pub struct Workspace {
 
 impl Workspace {
     pub(crate) fn new(host: HostFiles) -> Self {
-        Self { host, touched: Arc::default() }
+        Self {
+            host,
+            touched: Arc::default(),
+        }
     }
 
     /// Where it is on the host.
@@ -85,22 +88,30 @@ impl Workspace {
 
     /// What a path is, following symlinks.
     pub fn stat(&self, path: impl AsRef<Path>) -> Result<Entry> {
-        self.beneath("find", path.as_ref(), |view, path| Ok(view.stat(path)?.into()))
+        self.beneath("find", path.as_ref(), |view, path| {
+            Ok(view.stat(path)?.into())
+        })
     }
 
     /// Makes a folder, and any missing above it.
     pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.beneath("make", path.as_ref(), |view, path| view.make_folder(path, None))
+        self.beneath("make", path.as_ref(), |view, path| {
+            view.make_folder(path, None)
+        })
     }
 
     /// Makes a symlink, in place of any file or symlink there.
     pub fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
-        self.beneath("link", path.as_ref(), |view, path| view.symlink(path, target.as_ref()))
+        self.beneath("link", path.as_ref(), |view, path| {
+            view.symlink(path, target.as_ref())
+        })
     }
 
     /// Sets the permission bits, without setuid and setgid.
     pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
-        self.beneath("change", path.as_ref(), |view, path| view.set_mode(path, mode))
+        self.beneath("change", path.as_ref(), |view, path| {
+            view.set_mode(path, mode)
+        })
     }
 
     /// Removes a file, a symlink or a whole folder.
@@ -108,8 +119,8 @@ impl Workspace {
         self.beneath("remove", path.as_ref(), |view, path| view.remove(path))
     }
 
-    /// Copies a file or tree of the host's in. As with `cp -a`, a `target` that is a folder receives
-    /// it by name.
+    /// Copies a file or tree of the host's in. As with `cp -a`, a `target` that is a folder
+    /// receives it by name.
     pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
         let source = source.as_ref();
         let Some(tree) = HostSource::open(source)? else {
@@ -132,10 +143,13 @@ impl Workspace {
         let _awake = self.host.stay_awake();
         if Destination::is_indirect(target)? {
             let mut file = self.open(source)?;
-            return io::copy(&mut file, &mut open_through(target)?).map(drop).doing("write", target);
+            return io::copy(&mut file, &mut open_through(target)?)
+                .map(drop)
+                .doing("write", target);
         }
         let location = self.beneath("read", source, |view, path| view.locate_source(path))?;
-        self.host.copy_out(&location, paths::copied_name(source), target)
+        self.host
+            .copy_out(&location, paths::copied_name(source), target)
     }
 
     fn beneath<'a, T>(
@@ -171,10 +185,14 @@ impl fmt::Debug for Workspace {
 
 /// cap-std reports a symlink that was swapped in as a refusal with no error number.
 fn is_escape(error: &io::Error) -> bool {
-    is_elsewhere(error) || (error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none())
+    is_elsewhere(error)
+        || (error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none())
 }
 
 fn outside(path: &Path) -> Error {
-    Error::new(ErrorKind::OutsideWorkspace, format!("{} leads outside the workspace", path.display()))
-        .fix("`Sandbox::files` reaches every path")
+    Error::new(
+        ErrorKind::OutsideWorkspace,
+        format!("{} leads outside the workspace", path.display()),
+    )
+    .fix("`Sandbox::files` reaches every path")
 }

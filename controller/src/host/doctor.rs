@@ -57,21 +57,53 @@ pub struct Check {
 
 impl Check {
     pub(super) fn ok(name: &'static str, detail: impl Into<String>) -> Self {
-        Self { name, verdict: Verdict::Ok, detail: detail.into(), fix: None, steps: Vec::new() }
+        Self {
+            name,
+            verdict: Verdict::Ok,
+            detail: detail.into(),
+            fix: None,
+            steps: Vec::new(),
+        }
     }
 
-    pub(super) fn bad(self, verdict: Verdict, detail: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { verdict, detail: detail.into(), fix: Some(fix.into()), ..self }
+    pub(super) fn bad(
+        self,
+        verdict: Verdict,
+        detail: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        Self {
+            verdict,
+            detail: detail.into(),
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     pub(super) fn failed(name: &'static str, error: &Error) -> Self {
-        Self { verdict: Verdict::Failure, fix: error.fix.clone(), ..Self::ok(name, &error.message) }
+        Self {
+            verdict: Verdict::Failure,
+            fix: error.fix.clone(),
+            ..Self::ok(name, &error.message)
+        }
     }
 
     /// Gives it commands that `setup` can run, followed by `afterwards`.
     fn mended_by(self, steps: Vec<Step>, afterwards: &str) -> Self {
-        let line = steps.iter().map(Step::to_string).collect::<Vec<_>>().join(" && ");
-        if steps.is_empty() { self } else { Self { fix: Some(format!("{line}{afterwards}")), steps, ..self } }
+        let line = steps
+            .iter()
+            .map(Step::to_string)
+            .collect::<Vec<_>>()
+            .join(" && ");
+        if steps.is_empty() {
+            self
+        } else {
+            Self {
+                fix: Some(format!("{line}{afterwards}")),
+                steps,
+                ..self
+            }
+        }
     }
 }
 
@@ -88,7 +120,10 @@ pub struct Report {
 impl Report {
     /// The report for a host whose settings or state folder cannot even be opened.
     pub fn unusable(error: &Error) -> Self {
-        Self { ready: false, checks: vec![Check::failed("state", error)] }
+        Self {
+            ready: false,
+            checks: vec![Check::failed("state", error)],
+        }
     }
 }
 
@@ -110,7 +145,10 @@ pub async fn doctor(fleet: &Fleet, deep: bool) -> Report {
             checks.extend(deep::prove(fleet).await);
         }
     }
-    Report { ready: checks.iter().all(|check| check.verdict != Verdict::Failure), checks }
+    Report {
+        ready: checks.iter().all(|check| check.verdict != Verdict::Failure),
+        checks,
+    }
 }
 
 /// The checks that rest on facts alone.
@@ -120,7 +158,11 @@ pub(super) fn judge(facts: &Facts, profile: &Result<Profile>, no_limits: bool) -
         Err(error) => return without_engine(facts, error),
     };
     let kind = if profile.podman { "Podman" } else { "Docker" };
-    let mode = if profile.rootless { "rootless" } else { "rootful" };
+    let mode = if profile.rootless {
+        "rootless"
+    } else {
+        "rootful"
+    };
     let mut checks = vec![
         Check::ok("engine", format!("{kind} {}, {mode}", profile.version)),
         Check::ok("socket", &facts.address),
@@ -128,9 +170,14 @@ pub(super) fn judge(facts: &Facts, profile: &Result<Profile>, no_limits: bool) -
         cgroups(facts, profile, no_limits),
     ];
     if profile.rootless {
-        // The engine works, so it may have its ids from a directory service, or run in a virtual machine.
+        // The engine works, so it may have its ids from a directory service, or run in a virtual
+        // machine.
         let advisory = |check: Check| match check.verdict {
-            Verdict::Failure => Check { verdict: Verdict::Warning, steps: Vec::new(), ..check },
+            Verdict::Failure => Check {
+                verdict: Verdict::Warning,
+                steps: Vec::new(),
+                ..check
+            },
             _ => check,
         };
         checks.extend(rootless(facts).into_iter().map(advisory));
@@ -173,7 +220,11 @@ impl SecurityModule {
         }
         let check = Check::ok(self.name, "not on this host");
         if self.is_in_kernel {
-            return check.bad(Verdict::Warning, "the engine does not confine containers with it", self.fix);
+            return check.bad(
+                Verdict::Warning,
+                "the engine does not confine containers with it",
+                self.fix,
+            );
         }
         check
     }
@@ -182,7 +233,8 @@ impl SecurityModule {
 fn without_engine(facts: &Facts, error: &Error) -> Vec<Check> {
     if facts.socket_denied {
         return vec![
-            Check::failed("socket", error).mended_by(facts.join_docker_group(), ", then log in again"),
+            Check::failed("socket", error)
+                .mended_by(facts.join_docker_group(), ", then log in again"),
         ];
     }
     if is_too_old(error) {
@@ -195,7 +247,11 @@ fn without_engine(facts: &Facts, error: &Error) -> Vec<Check> {
     // These are the usual reasons why a rootless engine does not come up.
     let has_only_podman = facts.has_podman && !facts.has_dockerd;
     let would_be_rootless = facts.uid != 0 && (facts.address.contains("/user/") || has_only_podman);
-    let mut checks = if would_be_rootless { rootless(facts) } else { Vec::new() };
+    let mut checks = if would_be_rootless {
+        rootless(facts)
+    } else {
+        Vec::new()
+    };
     checks.push(Check::failed("engine", error).mended_by(facts.get_engine(), ""));
     checks
 }
@@ -203,7 +259,10 @@ fn without_engine(facts: &Facts, error: &Error) -> Vec<Check> {
 fn cgroups(facts: &Facts, profile: &Profile, no_limits: bool) -> Check {
     let version = if profile.cgroup_v2 { "v2" } else { "v1" };
     let check = Check::ok("cgroups", format!("{version}, with memory, cpu and pids"));
-    let delegated = facts.delegated.as_deref().filter(|_| profile.rootless && profile.cgroup_v2);
+    let delegated = facts
+        .delegated
+        .as_deref()
+        .filter(|_| profile.rootless && profile.cgroup_v2);
     let undelegated =
         |name: &&str| delegated.is_some_and(|list| !list.split_whitespace().any(|it| it == *name));
     let missing: BTreeSet<&str> = ["memory", "cpu", "pids"]
@@ -214,14 +273,20 @@ fn cgroups(facts: &Facts, profile: &Profile, no_limits: bool) -> Check {
     if missing.is_empty() {
         return check;
     }
-    let verdict = if no_limits { Verdict::Warning } else { Verdict::Failure };
-    let detail =
-        format!("{version}: limits on {} would be accepted and ignored", Vec::from_iter(missing).join(", "));
+    let verdict = if no_limits {
+        Verdict::Warning
+    } else {
+        Verdict::Failure
+    };
+    let detail = format!(
+        "{version}: limits on {} would be accepted and ignored",
+        Vec::from_iter(missing).join(", ")
+    );
     let fix = "boot with systemd.unified_cgroup_hierarchy=1, or use a rootful engine; NAPBOX_NO_LIMITS=1 runs without limits";
     match (profile.rootless, profile.cgroup_v2) {
-        (true, true) if facts.init == Init::Systemd => {
-            check.bad(verdict, detail, "").mended_by(facts.delegate_controllers(), ", then log in again")
-        }
+        (true, true) if facts.init == Init::Systemd => check
+            .bad(verdict, detail, "")
+            .mended_by(facts.delegate_controllers(), ", then log in again"),
         (true, _) => check.bad(verdict, detail, fix),
         (false, _) => check.bad(
             verdict,
@@ -233,8 +298,15 @@ fn cgroups(facts: &Facts, profile: &Profile, no_limits: bool) -> Check {
 
 fn rootless(facts: &Facts) -> Vec<Check> {
     let mut ids = Check::ok("subuid", "the user has subordinate uids and gids");
-    if facts.subordinate_ids.iter().any(|count| *count < SUBORDINATE_IDS) {
-        let detail = format!("{} has fewer than {SUBORDINATE_IDS} subordinate uids or gids", facts.user);
+    if facts
+        .subordinate_ids
+        .iter()
+        .any(|count| *count < SUBORDINATE_IDS)
+    {
+        let detail = format!(
+            "{} has fewer than {SUBORDINATE_IDS} subordinate uids or gids",
+            facts.user
+        );
         ids = ids
             .bad(Verdict::Failure, detail, "")
             .mended_by(facts.add_subordinate_ids(), ", then restart the engine");
@@ -249,7 +321,11 @@ fn rootless(facts: &Facts) -> Vec<Check> {
     if facts.init == Init::Systemd && !facts.lingers {
         let enable = vec![facts.as_root(["loginctl", "enable-linger", &facts.user])];
         linger = linger
-            .bad(Verdict::Warning, "a logout would end the engine and its sandboxes", "")
+            .bad(
+                Verdict::Warning,
+                "a logout would end the engine and its sandboxes",
+                "",
+            )
             .mended_by(enable, "");
     }
     vec![ids, namespaces, linger]
@@ -258,25 +334,35 @@ fn rootless(facts: &Facts) -> Vec<Check> {
 fn state_folder(fleet: &Fleet) -> Check {
     let root = fleet.backend.state.root();
     // Bit 3 of the mount flags is "noexec" on Linux; the watchdog is run from here.
-    let is_noexec =
-        cfg!(target_os = "linux") && rustix::fs::statvfs(root).is_ok_and(|it| it.f_flag.bits() & 8 != 0);
+    let is_noexec = cfg!(target_os = "linux")
+        && rustix::fs::statvfs(root).is_ok_and(|it| it.f_flag.bits() & 8 != 0);
     let check = Check::ok("state", root.display().to_string());
     let elsewhere = "set NAPBOX_HOME to another folder";
     match fleet.backend.state.try_lock("doctor", "probe") {
         Err(error) => check.bad(Verdict::Failure, error.message, elsewhere),
-        Ok(_) if is_noexec => {
-            check.bad(Verdict::Failure, format!("{} is mounted noexec", root.display()), elsewhere)
-        }
+        Ok(_) if is_noexec => check.bad(
+            Verdict::Failure,
+            format!("{} is mounted noexec", root.display()),
+            elsewhere,
+        ),
         Ok(_) => check,
     }
 }
 
 fn disk(fleet: &Fleet, profile: &Profile) -> Check {
-    let places = [fleet.backend.state.root()].into_iter().chain(profile.storage.as_deref());
-    let Some((free, place)) = places.filter_map(|place| Some((free_space(place).ok()?, place))).min() else {
+    let places = [fleet.backend.state.root()]
+        .into_iter()
+        .chain(profile.storage.as_deref());
+    let Some((free, place)) = places
+        .filter_map(|place| Some((free_space(place).ok()?, place)))
+        .min()
+    else {
         return Check::ok("disk", "not measured");
     };
-    let check = Check::ok("disk", format!("{} free under {}", free.rounded(), place.display()));
+    let check = Check::ok(
+        "disk",
+        format!("{} free under {}", free.rounded(), place.display()),
+    );
     let detail = check.detail.clone();
     let fix = "free space, as with `napbox sweep` and `docker image prune`";
     match free {
@@ -290,7 +376,12 @@ fn disk(fleet: &Fleet, profile: &Profile) -> Check {
 
 async fn images(fleet: &Fleet) -> Result<Check> {
     let images = fleet.images();
-    let present = try_join_all(Runtime::ALL.iter().map(|runtime| images.has_runtime(*runtime))).await?;
+    let present = try_join_all(
+        Runtime::ALL
+            .iter()
+            .map(|runtime| images.has_runtime(*runtime)),
+    )
+    .await?;
     let mut names = Vec::new();
     for (runtime, is_present) in Runtime::ALL.iter().zip(present) {
         if is_present {
@@ -306,17 +397,27 @@ async fn images(fleet: &Fleet) -> Result<Check> {
 
 async fn other_scopes(fleet: &Fleet) -> Result<Check> {
     let containers = fleet.backend.engine.list(vec![SCOPE_LABEL.into()]).await?;
-    let scopes = containers.iter().filter_map(|listed| listed.labels.get(SCOPE_LABEL));
-    let others: Vec<_> =
-        scopes.filter(|scope| ![fleet.backend.state.scope(), ""].contains(&scope.as_str())).collect();
-    let check = Check::ok("scopes", "no other state folder has containers on this engine");
+    let scopes = containers
+        .iter()
+        .filter_map(|listed| listed.labels.get(SCOPE_LABEL));
+    let others: Vec<_> = scopes
+        .filter(|scope| ![fleet.backend.state.scope(), ""].contains(&scope.as_str()))
+        .collect();
+    let check = Check::ok(
+        "scopes",
+        "no other state folder has containers on this engine",
+    );
     let detail = format!(
         "{} containers of {} other state folders share this engine",
         others.len(),
         BTreeSet::from_iter(&others).len()
     );
     let fix = format!("none is needed; `docker ps -a --filter label={SCOPE_LABEL}` lists them");
-    Ok(if others.is_empty() { check } else { check.bad(Verdict::Warning, detail, fix) })
+    Ok(if others.is_empty() {
+        check
+    } else {
+        check.bad(Verdict::Warning, detail, fix)
+    })
 }
 
 #[cfg(test)]
@@ -342,8 +443,10 @@ mod tests {
             selinux: true,
             ..Profile::default()
         };
-        let faults: Vec<_> =
-            judge(&facts, &Ok(profile), false).into_iter().filter(|it| it.verdict != Verdict::Ok).collect();
+        let faults: Vec<_> = judge(&facts, &Ok(profile), false)
+            .into_iter()
+            .filter(|it| it.verdict != Verdict::Ok)
+            .collect();
         let expected = [
             ("cgroups", "Delegate=cpu"),
             ("subuid", "--add-subuids"),
@@ -352,7 +455,10 @@ mod tests {
         ];
         assert_eq!(faults.len(), expected.len());
         for (check, (name, command)) in faults.iter().zip(expected) {
-            assert!(check.name == name && check.fix.as_ref().unwrap().contains(command), "{check:?}");
+            assert!(
+                check.name == name && check.fix.as_ref().unwrap().contains(command),
+                "{check:?}"
+            );
         }
         assert!(faults[0].detail.contains("on cpu would"));
     }

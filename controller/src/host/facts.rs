@@ -1,4 +1,5 @@
-//! What can be read off the host. Judging it is [`super::doctor`]'s job, which is thus testable for any host.
+//! What can be read off the host. Judging it is [`super::doctor`]'s job, which is thus testable for
+//! any host.
 
 use std::{
     env, fs,
@@ -70,19 +71,27 @@ fn read(path: impl AsRef<Path>) -> String {
 
 /// The lines of a file like /etc/passwd, each as its fields.
 fn rows(path: &str) -> Vec<Vec<String>> {
-    read(path).lines().map(|line| line.split(':').map(String::from).collect()).collect()
+    read(path)
+        .lines()
+        .map(|line| line.split(':').map(String::from).collect())
+        .collect()
 }
 
 fn user_name(uid: u32) -> String {
     let uid = uid.to_string();
-    match rows("/etc/passwd").into_iter().find(|row| row.get(2) == Some(&uid)) {
+    match rows("/etc/passwd")
+        .into_iter()
+        .find(|row| row.get(2) == Some(&uid))
+    {
         Some(account) => account[0].clone(),
         None => variable("USER").unwrap_or(uid),
     }
 }
 
 fn count_subordinate(path: &str, user: &str, uid: u32) -> u64 {
-    let own = rows(path).into_iter().filter(|row| row[0] == user || row[0] == uid.to_string());
+    let own = rows(path)
+        .into_iter()
+        .filter(|row| row[0] == user || row[0] == uid.to_string());
     own.filter_map(|row| row.get(2)?.parse::<u64>().ok()).sum()
 }
 
@@ -98,7 +107,12 @@ fn init_system() -> Init {
 
 fn userns_blocker() -> Option<&'static str> {
     let is_off = |sysctl: &&str| read(format!("/proc/sys/{}", sysctl.replace('.', "/"))) == "0";
-    ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"].into_iter().find(is_off)
+    [
+        "user.max_user_namespaces",
+        "kernel.unprivileged_userns_clone",
+    ]
+    .into_iter()
+    .find(is_off)
 }
 
 impl Facts {
@@ -107,12 +121,18 @@ impl Facts {
         let user = user_name(uid);
         let address = engine.address();
         let connection = engine.socket().map(UnixStream::connect);
-        let is_usual = ["/run/docker.sock", "/podman/podman.sock"].iter().any(|end| address.ends_with(end));
-        let controllers =
-            format!("/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/cgroup.controllers");
+        let is_usual = ["/run/docker.sock", "/podman/podman.sock"]
+            .iter()
+            .any(|end| address.ends_with(end));
+        let controllers = format!(
+            "/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/cgroup.controllers"
+        );
         Self {
             uid,
-            installer: Installer::ALL.iter().copied().find(|installer| has_program(installer.as_str())),
+            installer: Installer::ALL
+                .iter()
+                .copied()
+                .find(|installer| has_program(installer.as_str())),
             init: init_system(),
             address,
             is_custom: !is_usual,
@@ -122,7 +142,8 @@ impl Facts {
             has_podman: has_program("podman"),
             kernel_apparmor: read("/sys/module/apparmor/parameters/enabled") == "Y",
             selinux_enforcing: read("/sys/fs/selinux/enforce") == "1",
-            subordinate_ids: ["/etc/subuid", "/etc/subgid"].map(|path| count_subordinate(path, &user, uid)),
+            subordinate_ids: ["/etc/subuid", "/etc/subgid"]
+                .map(|path| count_subordinate(path, &user, uid)),
             userns_blocker: userns_blocker(),
             lingers: Path::new("/var/lib/systemd/linger").join(&user).exists(),
             delegated: fs::read_to_string(controllers).ok(),

@@ -34,14 +34,20 @@ impl Facts {
 
     pub fn install(&self, packages: &[&str]) -> Vec<Step> {
         let lines: &[&str] = match self.installer {
-            Some(Installer::Apt) => &["apt-get update", "apt-get install -y --no-install-recommends"],
+            Some(Installer::Apt) => &[
+                "apt-get update",
+                "apt-get install -y --no-install-recommends",
+            ],
             Some(Installer::Dnf) => &["dnf install -y"],
             Some(Installer::Pacman) => &["pacman -S --needed --noconfirm"],
             Some(Installer::Apk) => &["apk add"],
             Some(Installer::Zypper) => &["zypper --non-interactive install"],
             None => &[],
         };
-        let mut steps: Vec<Step> = lines.iter().map(|line| self.as_root(line.split(' '))).collect();
+        let mut steps: Vec<Step> = lines
+            .iter()
+            .map(|line| self.as_root(line.split(' ')))
+            .collect();
         steps
             .iter_mut()
             .last()
@@ -55,11 +61,19 @@ impl Facts {
         if self.is_custom {
             return Vec::new();
         }
-        if self.has_podman && (self.address.contains("podman") || (!self.has_dockerd && self.uid != 0)) {
+        if self.has_podman
+            && (self.address.contains("podman") || (!self.has_dockerd && self.uid != 0))
+        {
             return vec![match (self.init, self.uid) {
                 (Init::Systemd, 0) => step("systemctl enable --now podman.socket".split(' ')),
-                (Init::Systemd, _) => step("systemctl --user enable --now podman.socket".split(' ')),
-                _ => step(["sh", "-c", "setsid podman system service --time=0 >/dev/null 2>&1 </dev/null &"]),
+                (Init::Systemd, _) => {
+                    step("systemctl --user enable --now podman.socket".split(' '))
+                }
+                _ => step([
+                    "sh",
+                    "-c",
+                    "setsid podman system service --time=0 >/dev/null 2>&1 </dev/null &",
+                ]),
             }];
         }
         let packages: &[&str] = match self.installer {
@@ -76,15 +90,34 @@ impl Facts {
                 .map(|line| self.as_root(line.split(' ')))
                 .into(),
             Init::Other => {
-                vec![self.as_root(["sh", "-c", "setsid dockerd >>/var/log/dockerd.log 2>&1 </dev/null &"])]
+                vec![self.as_root([
+                    "sh",
+                    "-c",
+                    "setsid dockerd >>/var/log/dockerd.log 2>&1 </dev/null &",
+                ])]
             }
         };
-        if self.has_dockerd { start } else { [self.install(packages), start].concat() }
+        if self.has_dockerd {
+            start
+        } else {
+            [self.install(packages), start].concat()
+        }
     }
 
-    /// Sockets have to cross the mount, and the root's changes have to reach the engine for a checkpoint.
+    /// Sockets have to cross the mount, and the root's changes have to reach the engine for a
+    /// checkpoint.
     pub fn register_runsc(&self, program: &str, more: &[&str]) -> Vec<Step> {
-        let register = [&[program, "install", "--", "--host-uds=all", "--overlay2=none"], more].concat();
+        let register = [
+            &[
+                program,
+                "install",
+                "--",
+                "--host-uds=all",
+                "--overlay2=none",
+            ],
+            more,
+        ]
+        .concat();
         let reload = match self.init {
             Init::Systemd => self.as_root(["systemctl", "reload", "docker"]),
             _ => self.as_root(["sh", "-c", "kill -HUP $(cat /var/run/docker.pid)"]),
@@ -103,7 +136,14 @@ impl Facts {
     pub fn add_subordinate_ids(&self) -> Vec<Step> {
         let first = 1_000_000_000 + u64::from(self.uid % 40_000) * 65_536;
         let range = format!("{first}-{}", first + 65_535);
-        vec![self.as_root(["usermod", "--add-subuids", &range, "--add-subgids", &range, &self.user])]
+        vec![self.as_root([
+            "usermod",
+            "--add-subuids",
+            &range,
+            "--add-subgids",
+            &range,
+            &self.user,
+        ])]
     }
 
     pub fn allow_user_namespaces(&self, sysctl: &str) -> Vec<Step> {
@@ -119,7 +159,10 @@ impl Facts {
         let script = format!(
             r#"mkdir -p {folder} && printf "[Service]\nDelegate=cpu memory pids\n" >{folder}/napbox.conf"#
         );
-        vec![self.as_root(["sh", "-c", &script]), self.as_root(["systemctl", "daemon-reload"])]
+        vec![
+            self.as_root(["sh", "-c", &script]),
+            self.as_root(["systemctl", "daemon-reload"]),
+        ]
     }
 }
 
@@ -130,8 +173,18 @@ mod tests {
     #[test]
     fn each_distribution_gets_its_own_commands() {
         let plan = |installer, init| {
-            let facts = Facts { installer: Some(installer), init, uid: 1000, ..Facts::default() };
-            facts.get_engine().iter().map(Step::to_string).collect::<Vec<_>>().join("; ")
+            let facts = Facts {
+                installer: Some(installer),
+                init,
+                uid: 1000,
+                ..Facts::default()
+            };
+            facts
+                .get_engine()
+                .iter()
+                .map(Step::to_string)
+                .collect::<Vec<_>>()
+                .join("; ")
         };
         let systemd = "sudo systemctl enable --now docker";
         assert_eq!(
@@ -150,9 +203,8 @@ mod tests {
             plan(Installer::Apk, Init::OpenRc),
             "sudo apk add docker; sudo rc-update add docker; sudo rc-service docker start"
         );
-        assert!(
-            plan(Installer::Apt, Init::Other)
-                .ends_with("iptables; sudo sh -c 'setsid dockerd >>/var/log/dockerd.log 2>&1 </dev/null &'")
-        );
+        assert!(plan(Installer::Apt, Init::Other).ends_with(
+            "iptables; sudo sh -c 'setsid dockerd >>/var/log/dockerd.log 2>&1 </dev/null &'"
+        ));
     }
 }

@@ -48,7 +48,12 @@ impl EngineImages {
             list.insert(package);
         }
         let has_changed = *list != before;
-        self.with_packages(self.runtime(runtime).await?, list, &self.backend.usual_level()).await?;
+        self.with_packages(
+            self.runtime(runtime).await?,
+            list,
+            &self.backend.usual_level(),
+        )
+        .await?;
         self.save_baked(&baked)?;
         Ok(has_changed)
     }
@@ -56,14 +61,25 @@ impl EngineImages {
     pub(super) async fn with_baked(&self, runtime: Runtime) -> Result<Image> {
         let packages = self.baked()?.remove(&runtime).unwrap_or_default();
         let plain = self.runtime(runtime).await?;
-        let image = self.with_packages(plain, &packages, &self.backend.usual_level()).await?;
-        Ok(Image { base: image.id.clone(), ..image })
+        let image = self
+            .with_packages(plain, &packages, &self.backend.usual_level())
+            .await?;
+        Ok(Image {
+            base: image.id.clone(),
+            ..image
+        })
     }
 
     /// Gets a runtime's image if it is missing.
     pub async fn provide(&self, runtime: Runtime) -> Result<()> {
         self.with_baked(runtime).await?;
-        self.backend.engine.tag(runtime.reference(), &Recipe::of(runtime).versioned_reference()).await
+        self.backend
+            .engine
+            .tag(
+                runtime.reference(),
+                &Recipe::of(runtime).versioned_reference(),
+            )
+            .await
     }
 
     /// The same, with the latest updates. Returns whether the image has changed.
@@ -72,7 +88,9 @@ impl EngineImages {
         self.runtime(runtime).await?;
         // With no network, the image that is here is still of use.
         if let Err(error) = Box::pin(self.upgrade(runtime)).await {
-            self.backend.notices.warn(format!("{runtime} may lack updates: {error}"));
+            self.backend
+                .notices
+                .warn(format!("{runtime} may lack updates: {error}"));
         }
         self.provide(runtime).await?;
         let after = self.runtime(runtime).await?;

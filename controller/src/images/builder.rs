@@ -1,7 +1,8 @@
-//! Running package managers. Each runs in a sandbox of its own, which holds none of the user's files, reaches
-//! only public addresses and the manager's mirrors, and ends with its caller.
+//! Running package managers. Each runs in a sandbox of its own, which holds none of the user's
+//! files, reaches only public addresses and the manager's mirrors, and ends with its caller.
 //!
-//! The host's certificates are mounted, and its logins stay with the proxy, so neither enters an image.
+//! The host's certificates are mounted, and its logins stay with the proxy, so neither enters an
+//! image.
 
 use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Duration};
 
@@ -17,7 +18,10 @@ use crate::{
     error::{Doing, Error, ErrorKind, Result},
     link::{Command, Event, Exit},
     notice::Task,
-    spec::{Cpus, INSTALL_SYSTEM, Image, Isolation, MODULES, Manager, Network, Owner, Size, Source, Spec},
+    spec::{
+        Cpus, INSTALL_SYSTEM, Image, Isolation, MODULES, Manager, Network, Owner, Size, Source,
+        Spec,
+    },
 };
 
 /// The status by which a layer's script says that it found nothing to do.
@@ -42,14 +46,27 @@ pub(super) struct Layer<'a> {
 
 impl EngineImages {
     /// Builds `reference` from `parent`. It is tagged only if the script succeeds.
-    pub(super) async fn add_layer(&self, parent: Image, layer: Layer<'_>, reference: &str) -> Result<()> {
+    pub(super) async fn add_layer(
+        &self,
+        parent: Image,
+        layer: Layer<'_>,
+        reference: &str,
+    ) -> Result<()> {
         self.backend.check_commits().await?;
         let mut env = layer.env;
         if let Some(added) = layer.modules {
-            env.push(format!("{MODULES}=,{}", [parent.modules.clone(), added].concat().join(",")));
+            env.push(format!(
+                "{MODULES}=,{}",
+                [parent.modules.clone(), added].concat().join(",")
+            ));
         }
         let script = format!("{INSTALL_SYSTEM}\n{}", layer.script);
-        let command = Command::new(["sh", "-c", &script, "sh"].into_iter().chain(layer.arguments)).cwd("/");
+        let command = Command::new(
+            ["sh", "-c", &script, "sh"]
+                .into_iter()
+                .chain(layer.arguments),
+        )
+        .cwd("/");
         let job = Job {
             title: layer.title,
             manager: Manager::System,
@@ -59,14 +76,18 @@ impl EngineImages {
         let builder = Builder::start(&self.backend, job).await?;
         let built = async {
             let finished = builder.watch(command).await?;
-            if finished.exit.exit_code == UNCHANGED && self.backend.find_image(reference).await?.is_some() {
+            if finished.exit.exit_code == UNCHANGED
+                && self.backend.find_image(reference).await?.is_some()
+            {
                 return Ok(());
             }
             builder.check(finished)?;
             self.save(&builder, reference, env).await
         };
         let built = built.await;
-        self.backend.notices.note_leftover(builder.lease.release().await);
+        self.backend
+            .notices
+            .note_leftover(builder.lease.release().await);
         built
     }
 
@@ -81,7 +102,9 @@ impl EngineImages {
             self.backend.engine.upload(&id, changes).await?;
             self.backend.commit(&id, reference, env).await
         };
-        self.backend.with_container(&container.instance.image.id, commit).await
+        self.backend
+            .with_container(&container.instance.image.id, commit)
+            .await
     }
 }
 
@@ -124,7 +147,11 @@ impl Builder {
         };
         backend.admit(&spec).await?;
         backend.check_room()?;
-        let role = if job.manager == Manager::System { Role::Builder } else { Role::Installer };
+        let role = if job.manager == Manager::System {
+            Role::Builder
+        } else {
+            Role::Installer
+        };
         let mut owner = backend.owner_of(&spec).await?;
         // A guest is root inside whoever runs it, and that has to be who owns its image's files.
         let is_users_guest = spec.isolation == Isolation::Microvm && owner.on_host().is_none();
@@ -133,14 +160,26 @@ impl Builder {
         }
         let indexes = Some(Arc::new(indexes::of_host(backend, job.manager).await?));
         let reservation = backend.reserve(role, job.manager.as_str())?;
-        let launched =
-            backend.launch(Launch { reservation, spec, owner, provisions: job.provisions, indexes }).await?;
-        Ok(Self { container: launched.container, lease: launched.lease, task })
+        let launched = backend
+            .launch(Launch {
+                reservation,
+                spec,
+                owner,
+                provisions: job.provisions,
+                indexes,
+            })
+            .await?;
+        Ok(Self {
+            container: launched.container,
+            lease: launched.lease,
+            task,
+        })
     }
 
     /// The files that a guest has added to its root or changed there, as a tar archive.
     async fn guest_changes(&self) -> Result<File> {
-        let script = format!("cd {GATE}/changes && find . -type c -delete && tar -c --owner=0 --group=0 .");
+        let script =
+            format!("cd {GATE}/changes && find . -type c -delete && tar -c --owner=0 --group=0 .");
         let mut process = self.lease.spawn(&Command::shell(script).cwd("/")).await?;
         let path = self.container.folder.join("changes.tar");
         let mut archive = File::create(&path).await.doing("make", &path)?;
@@ -172,7 +211,10 @@ impl Builder {
     }
 
     fn failure(&self, detail: &str) -> Error {
-        Error::new(ErrorKind::InstallFailed, format!("{} failed{detail}", self.task.title()))
+        Error::new(
+            ErrorKind::InstallFailed,
+            format!("{} failed{detail}", self.task.title()),
+        )
     }
 
     /// Runs a command, showing its output as progress.
@@ -186,7 +228,9 @@ impl Builder {
         while let Some(event) = process.next().await? {
             match event {
                 Event::Stdout(bytes) | Event::Stderr(bytes) => {
-                    for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.trim().is_empty())
+                    for line in String::from_utf8_lossy(&bytes)
+                        .lines()
+                        .filter(|line| !line.trim().is_empty())
                     {
                         self.task.progress(line, None);
                         lines.push_back(line.chars().take(500).collect::<String>());
@@ -197,7 +241,10 @@ impl Builder {
                 Event::Gap(_) => {}
             }
         }
-        Ok(Finished { exit, lines: lines.into() })
+        Ok(Finished {
+            exit,
+            lines: lines.into(),
+        })
     }
 
     fn check(&self, Finished { exit, lines }: Finished) -> Result<()> {
@@ -211,6 +258,10 @@ impl Builder {
         } else {
             ""
         };
-        Err(self.failure(&format!(" (exit code {}{limit}):\n{}", exit.exit_code, lines.join("\n"))))
+        Err(self.failure(&format!(
+            " (exit code {}{limit}):\n{}",
+            exit.exit_code,
+            lines.join("\n")
+        )))
     }
 }

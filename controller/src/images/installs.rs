@@ -30,7 +30,8 @@ use crate::{
 
 /// The prefix of an install that a newer one has replaced.
 pub(super) const SUPERSEDED: &str = "superseded-";
-/// In an install: the fingerprint of the index settings that it was made with. Its time is the install's.
+/// In an install: the fingerprint of the index settings that it was made with. Its time is the
+/// install's.
 const SOURCE: &str = "source";
 /// How long an install stands for packages that name no exact version.
 const FRESH_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -46,13 +47,21 @@ enum Cached {
 
 fn judge(folder: &Path, fingerprint: &str, packages: &[Package]) -> Cached {
     let Ok(source) = fs::read_to_string(folder.join(SOURCE)) else {
-        return if folder.is_dir() { Cached::Old } else { Cached::Unusable };
+        return if folder.is_dir() {
+            Cached::Old
+        } else {
+            Cached::Unusable
+        };
     };
     if source != fingerprint {
         return Cached::Unusable;
     }
     let is_recent = age_of(&folder.join(SOURCE)).is_none_or(|age| age < FRESH_FOR);
-    if is_recent || packages.iter().all(Package::is_pinned) { Cached::Fresh } else { Cached::Old }
+    if is_recent || packages.iter().all(Package::is_pinned) {
+        Cached::Fresh
+    } else {
+        Cached::Old
+    }
 }
 
 fn install_command(manager: Manager, specifiers: &[&str]) -> Command {
@@ -70,7 +79,8 @@ fn install_command(manager: Manager, specifiers: &[&str]) -> Command {
 }
 
 impl EngineImages {
-    /// The folder that holds these packages. It enters the cache in one step, and only when it is whole.
+    /// The folder that holds these packages. It enters the cache in one step, and only when it is
+    /// whole.
     pub(super) async fn install(
         &self,
         manager: Manager,
@@ -80,7 +90,10 @@ impl EngineImages {
     ) -> Result<PathBuf> {
         let specifiers: Vec<&str> = packages.iter().map(Package::specifier).collect();
         let origin = [&*image.id, &level.key()];
-        let key = format!("{manager}-{}", digest(origin.into_iter().chain(specifiers.iter().copied())));
+        let key = format!(
+            "{manager}-{}",
+            digest(origin.into_iter().chain(specifiers.iter().copied()))
+        );
         let _lock = self.backend.state.lock(PACKAGES, &key).await?;
         let folder = self.backend.state.prepare(PACKAGES, &key)?;
         let cached = judge(&folder, &indexes::fingerprint(manager), packages);
@@ -93,9 +106,10 @@ impl EngineImages {
             };
             match Box::pin(self.install_afresh(job, &specifiers, &folder)).await {
                 Err(error) if cached == Cached::Old => {
-                    self.backend
-                        .notices
-                        .warn(format!("using an earlier install of {}: {error}", specifiers.join(", ")));
+                    self.backend.notices.warn(format!(
+                        "using an earlier install of {}: {error}",
+                        specifiers.join(", ")
+                    ));
                 }
                 installed => installed?,
             }
@@ -114,7 +128,9 @@ impl EngineImages {
             self.cache(&builder.container.folder.workspace(), manager, folder)
         };
         let installed = installed.await;
-        self.backend.notices.note_leftover(builder.lease.release().await);
+        self.backend
+            .notices
+            .note_leftover(builder.lease.release().await);
         installed
     }
 
@@ -125,7 +141,10 @@ impl EngineImages {
             return fs::rename(new, folder).doing("cache", folder);
         }
         renameat_with(CWD, new, CWD, folder, RenameFlags::EXCHANGE).doing("cache", folder)?;
-        let superseded = self.backend.state.path(PACKAGES, &format!("{SUPERSEDED}{}", random_id()));
+        let superseded = self
+            .backend
+            .state
+            .path(PACKAGES, &format!("{SUPERSEDED}{}", random_id()));
         fs::rename(new, superseded).doing("cache", folder)
     }
 }

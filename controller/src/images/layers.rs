@@ -16,7 +16,9 @@ pub(super) const IMAGE_STAMP: &str = "image-";
 const BORROWS_NPM: &str = "NAPBOX_BORROWS_NPM";
 
 fn of_manager(packages: &BTreeSet<Package>, manager: Manager) -> impl Iterator<Item = &Package> {
-    packages.iter().filter(move |package| package.manager() == Some(manager))
+    packages
+        .iter()
+        .filter(move |package| package.manager() == Some(manager))
 }
 
 impl EngineImages {
@@ -35,7 +37,9 @@ impl EngineImages {
             }
             self.equip_for(level).await?;
             let installer = match manager {
-                Manager::Npm if image.env.contains_key(BORROWS_NPM) => &self.runtime(Runtime::Node).await?,
+                Manager::Npm if image.env.contains_key(BORROWS_NPM) => {
+                    &self.runtime(Runtime::Node).await?
+                }
                 _ => image,
             };
             installs.push(self.install(manager, &wanted, installer, level).await?);
@@ -66,7 +70,9 @@ impl EngineImages {
                 title: format!("installing {}", names.join(", ")),
                 script: r#"[ $# = 0 ] || install_system "$@"; keep_packages"#,
                 modules: image.has_alias.then(|| modules.collect()),
-                arguments: of_manager(packages, Manager::System).map(Package::specifier).collect(),
+                arguments: of_manager(packages, Manager::System)
+                    .map(Package::specifier)
+                    .collect(),
                 installs: self.installs_of(packages, &image, level).await?,
                 env: Vec::new(),
                 level: level.clone(),
@@ -74,12 +80,21 @@ impl EngineImages {
             self.add_layer(image.clone(), layer, &reference).await
         };
         let built = self.backend.image_or(&reference, Box::pin(build)).await?;
-        Ok(Image { base: image.base, ..built })
+        Ok(Image {
+            base: image.base,
+            ..built
+        })
     }
 
-    /// A sweep removes the image of this key some time after the last such note, unless a container uses it.
+    /// A sweep removes the image of this key some time after the last such note, unless a container
+    /// uses it.
     pub(super) fn note_use(&self, key: &str) -> Result<()> {
-        let stamp = self.backend.state.prepare(PACKAGES, &format!("{IMAGE_STAMP}{key}"))?;
-        File::create(&stamp).and_then(|file| file.set_modified(SystemTime::now())).doing("write", &stamp)
+        let stamp = self
+            .backend
+            .state
+            .prepare(PACKAGES, &format!("{IMAGE_STAMP}{key}"))?;
+        File::create(&stamp)
+            .and_then(|file| file.set_modified(SystemTime::now()))
+            .doing("write", &stamp)
     }
 }

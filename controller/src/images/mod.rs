@@ -21,7 +21,8 @@ use crate::{
     spec::{Image, Isolation, Manager, Source, Spec},
 };
 
-/// Each capture of a restored sandbox adds a layer, and Docker allows 125. From here on the image is made flat.
+/// Each capture of a restored sandbox adds a layer, and Docker allows 125. From here on the image
+/// is made flat.
 const MOST_LAYERS: usize = 60;
 
 #[derive(Clone)]
@@ -50,7 +51,8 @@ impl Images for EngineImages {
     }
 
     async fn build(&self, spec: &Spec, image: Image) -> Result<Provisions> {
-        // A record's image may have been removed since, and may hold system packages that are no longer wanted.
+        // A record's image may have been removed since, and may hold system packages that are no
+        // longer wanted.
         let base = match self.backend.find_image(&image.base).await? {
             Some(_) if image.id == image.base => image,
             Some(base) => base,
@@ -79,7 +81,10 @@ impl Images for EngineImages {
             self.note_use(&key)?;
             image.id = self.capture(old, &key).await?;
         }
-        Ok(Provisions::captured(image, self.backend.container_of(old).kit().join("packages")))
+        Ok(Provisions::captured(
+            image,
+            self.backend.container_of(old).kit().join("packages"),
+        ))
     }
 
     async fn capture(&self, sandbox: &Deployed, key: &str) -> Result<String> {
@@ -89,24 +94,37 @@ impl Images for EngineImages {
             return self.keep(&instance.image, key).await;
         }
         let engine = &self.backend.engine;
-        let layers = engine.image(&instance.image.id).await?.map_or(0, |image| image.layers);
+        let layers = engine
+            .image(&instance.image.id)
+            .await?
+            .map_or(0, |image| image.layers);
         if layers >= MOST_LAYERS {
             engine.squash(&instance.id, &custom_reference(key)).await?;
         } else {
-            self.backend.commit(&instance.id, &custom_reference(key), Vec::new()).await?;
+            self.backend
+                .commit(&instance.id, &custom_reference(key), Vec::new())
+                .await?;
         }
         self.id_of(key).await
     }
 
     async fn keep(&self, image: &Image, key: &str) -> Result<String> {
-        self.backend.engine.tag(&image.id, &custom_reference(key)).await?;
+        self.backend
+            .engine
+            .tag(&image.id, &custom_reference(key))
+            .await?;
         self.id_of(key).await
     }
 
     async fn import(&self, archive: &Path, key: &str) -> Result<String> {
-        let file = tokio::fs::File::open(archive).await.doing("read", archive)?;
+        let file = tokio::fs::File::open(archive)
+            .await
+            .doing("read", archive)?;
         let chunks = ReaderStream::with_capacity(file, 1 << 20);
-        self.backend.engine.import(&custom_reference(key), chunks).await?;
+        self.backend
+            .engine
+            .import(&custom_reference(key), chunks)
+            .await?;
         self.id_of(key).await
     }
 
@@ -115,6 +133,9 @@ impl Images for EngineImages {
     }
 
     async fn remove(&self, key: &str) -> Result<()> {
-        self.backend.engine.remove_image(&custom_reference(key)).await
+        self.backend
+            .engine
+            .remove_image(&custom_reference(key))
+            .await
     }
 }

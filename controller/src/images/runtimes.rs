@@ -12,7 +12,8 @@ use crate::{
     spec::{Image, Isolation, Manager, Package, Recipe, Runtime},
 };
 
-/// What `setup` bootstraps where no registry answers. Runtimes are built on it for as long as none does.
+/// What `setup` bootstraps where no registry answers. Runtimes are built on it for as long as none
+/// does.
 pub(crate) const BASE: &str = "napbox/base:trixie";
 /// The variable in which a runtime's image says when it was built, in seconds since the Unix epoch.
 const BUILT: &str = "NAPBOX_BUILT";
@@ -27,13 +28,22 @@ enum Age {
 }
 
 fn is_recent(image: &Image) -> bool {
-    let Some(seconds) = image.env.get(BUILT).and_then(|seconds| seconds.parse().ok()) else { return false };
+    let Some(seconds) = image
+        .env
+        .get(BUILT)
+        .and_then(|seconds| seconds.parse().ok())
+    else {
+        return false;
+    };
     wall_clock().saturating_sub(Duration::from_secs(seconds)) < REBUILD_AFTER
 }
 
 /// The official image that the other runtimes start from.
 pub(crate) fn official_base() -> &'static str {
-    Recipe::of(Runtime::Bash).words("official").next().unwrap_or(BASE)
+    Recipe::of(Runtime::Bash)
+        .words("official")
+        .next()
+        .unwrap_or(BASE)
 }
 
 /// Gives the error of pulling an official base its way out.
@@ -49,11 +59,19 @@ pub(crate) fn without_base(error: Error) -> Error {
 
 impl EngineImages {
     pub async fn has_runtime(&self, runtime: Runtime) -> Result<bool> {
-        Ok(self.backend.find_image(runtime.reference()).await?.is_some())
+        Ok(self
+            .backend
+            .find_image(runtime.reference())
+            .await?
+            .is_some())
     }
 
     pub async fn has_toolkit(&self) -> Result<bool> {
-        Ok(self.backend.find_image(&Recipe::TOOLKIT.reference()).await?.is_some())
+        Ok(self
+            .backend
+            .find_image(&Recipe::TOOLKIT.reference())
+            .await?
+            .is_some())
     }
 
     /// Without what is baked into it.
@@ -93,7 +111,10 @@ impl EngineImages {
     fn image_of(&self, recipe: Recipe, age: Age) -> BoxFuture<'_, Result<Image>> {
         Box::pin(async move {
             let reference = recipe.reference();
-            let image = self.backend.image_or(&reference, Box::pin(self.follow(&recipe, age))).await?;
+            let image = self
+                .backend
+                .image_or(&reference, Box::pin(self.follow(&recipe, age)))
+                .await?;
             if age == Age::Any || is_recent(&image) {
                 return Ok(image);
             }
@@ -111,7 +132,10 @@ impl EngineImages {
         let mut installs = Vec::new();
         if !npm.is_empty() {
             let node = self.runtime(Runtime::Node).await?;
-            installs.push(self.install(Manager::Npm, &npm, &node, &Level::CONTAINER).await?);
+            installs.push(
+                self.install(Manager::Npm, &npm, &node, &Level::CONTAINER)
+                    .await?,
+            );
         }
         let mut modules = Vec::new();
         if recipe.script.contains("keep_packages") {
@@ -130,10 +154,14 @@ impl EngineImages {
         };
         let reference = recipe.reference();
         self.add_layer(parent, layer, &reference).await?;
-        self.backend.engine.tag(&reference, &recipe.versioned_reference()).await
+        self.backend
+            .engine
+            .tag(&reference, &recipe.versioned_reference())
+            .await
     }
 
-    /// The official image where a registry has it, else the parent runtime or the bootstrapped base.
+    /// The official image where a registry has it, else the parent runtime or the bootstrapped
+    /// base.
     async fn parent_of(&self, recipe: &Recipe, age: Age) -> Result<Image> {
         if let Some(official) = recipe.words("official").next() {
             if age == Age::Recent {
@@ -148,7 +176,9 @@ impl EngineImages {
                 return Err(without_base(error));
             }
             if !is_unreachable(&error) {
-                self.backend.notices.warn(format!("building on {BASE} instead: {}", error.message));
+                self.backend
+                    .notices
+                    .warn(format!("building on {BASE} instead: {}", error.message));
             }
         }
         match recipe.parent() {

@@ -15,16 +15,22 @@ use crate::{
 
 /// How long they are kept after their last use.
 const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
-/// The same for an install that a newer one has replaced, and that a sandbox may still be copying from.
+/// The same for an install that a newer one has replaced, and that a sandbox may still be copying
+/// from.
 const SUPERSEDED_RETENTION: Duration = Duration::from_secs(600);
 
 impl EngineImages {
     pub async fn sweep(&self, log: &mut SweepLog) -> Result<()> {
         let state = &self.backend.state;
         for name in state.names(PACKAGES) {
-            let Some(_lock) = state.try_lock(PACKAGES, &name)? else { continue };
+            let Some(_lock) = state.try_lock(PACKAGES, &name)? else {
+                continue;
+            };
             let path = state.path(PACKAGES, &name);
-            let mut retention = log.options.packages_older_than.map_or(RETENTION, |Span(chosen)| chosen);
+            let mut retention = log
+                .options
+                .packages_older_than
+                .map_or(RETENTION, |Span(chosen)| chosen);
             if name.starts_with(SUPERSEDED) {
                 retention = retention.min(SUPERSEDED_RETENTION);
             }
@@ -34,11 +40,18 @@ impl EngineImages {
             // An image that a container still uses stays, and is tried again by a later sweep.
             if let Some(key) = name.strip_prefix(IMAGE_STAMP)
                 && !log.options.dry_run
-                && self.backend.engine.remove_image(&custom_reference(key)).await.is_err()
+                && self
+                    .backend
+                    .engine
+                    .remove_image(&custom_reference(key))
+                    .await
+                    .is_err()
             {
                 continue;
             }
-            state.clear(&path, &name, "cached packages that have not been used", log).await?;
+            state
+                .clear(&path, &name, "cached packages that have not been used", log)
+                .await?;
         }
         Ok(())
     }

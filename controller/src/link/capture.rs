@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-/// The room that is kept for the line that marks the gap. Under a cap that lacks it, only the start is kept.
+/// The room that is kept for the line that marks the gap. Under a cap that lacks it, only the start
+/// is kept.
 const MARKER_ROOM: usize = 48;
 
 /// What is known of a stream beyond its start.
@@ -16,7 +17,8 @@ pub(super) struct Overflow {
 }
 
 impl Overflow {
-    /// Adds `bytes` to `head` while they fit `cap`, and otherwise to the tail. Returns whether the cap is passed.
+    /// Adds `bytes` to `head` while they fit `cap`, and otherwise to the tail. Returns whether the
+    /// cap is passed.
     pub fn push(&mut self, head: &mut Vec<u8>, bytes: &[u8], cap: usize) -> bool {
         self.total += bytes.len() as u64;
         let mut rest = bytes;
@@ -42,14 +44,26 @@ impl Overflow {
     }
 
     pub fn append_to(self, head: &mut Vec<u8>) {
-        let Some(mut tail) = self.tail.filter(|_| self.tail_cap > 0) else { return };
-        let marker =
-            |kept: usize| format!("\n[... {} bytes left out ...]\n", self.total - (head.len() + kept) as u64);
+        let Some(mut tail) = self.tail.filter(|_| self.tail_cap > 0) else {
+            return;
+        };
+        let marker = |kept: usize| {
+            format!(
+                "\n[... {} bytes left out ...]\n",
+                self.total - (head.len() + kept) as u64
+            )
+        };
         let continues_a_character = |byte: &u8| byte & 0xc0 == 0x80;
         while head.len() + marker(tail.len()).len() + tail.len() > self.cap {
             tail.pop_front();
         }
-        tail.drain(..tail.iter().take(3).take_while(|byte| continues_a_character(byte)).count());
+        tail.drain(
+            ..tail
+                .iter()
+                .take(3)
+                .take_while(|byte| continues_a_character(byte))
+                .count(),
+        );
         let marker = marker(tail.len());
         head.extend(marker.bytes());
         head.append(&mut tail.into());
@@ -58,8 +72,10 @@ impl Overflow {
 
 /// The length of `bytes` without a last UTF-8 character that is not finished.
 pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
-    let tail =
-        bytes[bytes.len().saturating_sub(3)..].utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let tail = bytes[bytes.len().saturating_sub(3)..]
+        .utf8_chunks()
+        .last()
+        .map_or(&[][..], |chunk| chunk.invalid());
     let is_unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
     bytes.len() - if is_unfinished { tail.len() } else { 0 }
 }

@@ -1,6 +1,8 @@
 //! A command to run, before it runs.
 
-use std::{ffi::OsString, fmt, os::unix::ffi::OsStringExt, path::Path, str::FromStr, time::Duration};
+use std::{
+    ffi::OsString, fmt, os::unix::ffi::OsStringExt, path::Path, str::FromStr, time::Duration,
+};
 
 use bytes::Bytes;
 use napbox_protocol::{
@@ -34,7 +36,8 @@ impl FromStr for CommandId {
 
     fn from_str(text: &str) -> Result<Self> {
         u32::from_str_radix(text.trim(), 16).map(Self).map_err(|_| {
-            Error::invalid(format!("{text:?} is not a command's id")).fix("`napbox ps NAME` lists them")
+            Error::invalid(format!("{text:?} is not a command's id"))
+                .fix("`napbox ps NAME` lists them")
         })
     }
 }
@@ -67,24 +70,38 @@ impl Command {
 
     /// Has `shell` run a script. One that is too long for one argument is passed in several.
     pub(crate) fn script(self, shell: &str, script: OsString) -> Self {
-        let label =
-            String::from_utf8_lossy(&script.as_encoded_bytes()[..script.len().min(frame::MAX_PAYLOAD)])
-                .into_owned();
+        let label = String::from_utf8_lossy(
+            &script.as_encoded_bytes()[..script.len().min(frame::MAX_PAYLOAD)],
+        )
+        .into_owned();
         let mut argv = vec![shell.into(), "-c".into()];
         if script.len() <= MAX_ARGUMENT {
-            argv.extend(script.as_encoded_bytes().starts_with(b"-").then(|| "--".into()));
+            argv.extend(
+                script
+                    .as_encoded_bytes()
+                    .starts_with(b"-")
+                    .then(|| "--".into()),
+            );
             argv.push(script);
         } else {
             let parts = script.as_encoded_bytes().chunks(MAX_ARGUMENT);
-            let joined: String = (1..=parts.len()).map(|number| format!("${{{number}}}")).collect();
+            let joined: String = (1..=parts.len())
+                .map(|number| format!("${{{number}}}"))
+                .collect();
             argv.extend([format!(r#"eval "set --; {joined}""#).into(), shell.into()]);
             argv.extend(parts.map(|part| OsString::from_vec(part.into())));
         }
-        Self { label, ..self.argv(argv) }
+        Self {
+            label,
+            ..self.argv(argv)
+        }
     }
 
     pub(crate) fn argv(mut self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        let argv: Vec<Vec<u8>> = argv.into_iter().map(|argument| argument.into().into_vec()).collect();
+        let argv: Vec<Vec<u8>> = argv
+            .into_iter()
+            .map(|argument| argument.into().into_vec())
+            .collect();
         self.label = String::from_utf8_lossy(&argv.join(&b' ')).into_owned();
         self.launch.argv = argv;
         self
@@ -96,7 +113,8 @@ impl Command {
         self
     }
 
-    /// Sets a variable whose value shows as `***` in the output and is stored nowhere. The command can read it.
+    /// Sets a variable whose value shows as `***` in the output and is stored nowhere. The command
+    /// can read it.
     pub fn secret(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         let value = value.into();
         self.launch.secrets.push(value.clone());
@@ -111,12 +129,18 @@ impl Command {
 
     /// Kills the command's whole tree after this long.
     pub fn timeout(self, timeout: impl Into<Timeout>) -> Self {
-        Self { timeout: Some(timeout.into()), ..self }
+        Self {
+            timeout: Some(timeout.into()),
+            ..self
+        }
     }
 
     /// Gives it these bytes as standard input.
     pub fn stdin(self, bytes: impl Into<Bytes>) -> Self {
-        Self { input: Some(bytes.into()), ..self.piped_stdin() }
+        Self {
+            input: Some(bytes.into()),
+            ..self.piped_stdin()
+        }
     }
 
     /// Keeps its standard input open, to be written through [`crate::Process::input`].
@@ -133,12 +157,18 @@ impl Command {
 
     /// Sets how much of each stream is collected (default 1 MiB). Streamed output has no cap.
     pub fn max_output(self, size: Size) -> Self {
-        Self { max_output: Some(size), ..self }
+        Self {
+            max_output: Some(size),
+            ..self
+        }
     }
 
     /// Kills its whole tree when `token` is cancelled.
     pub fn cancel_on(self, token: CancellationToken) -> Self {
-        Self { cancel: Some(token), ..self }
+        Self {
+            cancel: Some(token),
+            ..self
+        }
     }
 
     pub(crate) fn program_name(&self) -> String {
@@ -146,12 +176,25 @@ impl Command {
     }
 
     pub(crate) fn working_folder(&self) -> String {
-        Path::new(WORKSPACE).join(&self.launch.cwd).display().to_string()
+        Path::new(WORKSPACE)
+            .join(&self.launch.cwd)
+            .display()
+            .to_string()
     }
 
     fn launch_size(&self) -> usize {
-        let variables = self.launch.env.iter().map(|(name, value)| name.len() + value.len());
-        self.launch.argv.iter().map(Vec::len).chain(variables).sum::<usize>() + self.launch.cwd.len()
+        let variables = self
+            .launch
+            .env
+            .iter()
+            .map(|(name, value)| name.len() + value.len());
+        self.launch
+            .argv
+            .iter()
+            .map(Vec::len)
+            .chain(variables)
+            .sum::<usize>()
+            + self.launch.cwd.len()
     }
 
     /// The bytes of its arguments, variables and input.
@@ -161,19 +204,27 @@ impl Command {
 
     /// What PID 1 is told, and the frame that launches the command.
     pub(super) fn encode(&self) -> Result<(CommandInfo, Vec<u8>)> {
-        self.launch.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        self.launch
+            .env
+            .iter()
+            .try_for_each(|(name, value)| check_variable(name, value))?;
         let argv = &self.launch.argv;
         if argv.is_empty() || argv.iter().any(|argument| argument.contains(&0)) {
             return Err(Error::invalid("the command is empty or holds a NUL byte"));
         }
         let timeout = self.timeout.and_then(Timeout::duration);
         if timeout == Some(Duration::ZERO) {
-            return Err(Error::invalid("a timeout of zero would kill the command at once")
-                .fix("use off for no timeout"));
+            return Err(
+                Error::invalid("a timeout of zero would kill the command at once")
+                    .fix("use off for no timeout"),
+            );
         }
         let too_large = || {
-            Error::new(ErrorKind::TooLarge, "the command and its variables are over 8 MiB")
-                .fix("pass the data in a file or on standard input")
+            Error::new(
+                ErrorKind::TooLarge,
+                "the command and its variables are over 8 MiB",
+            )
+            .fix("pass the data in a file or on standard input")
         };
         // Checked before any copy is made, and again with the framing.
         if self.launch_size() > frame::MAX_PAYLOAD {
@@ -188,17 +239,31 @@ impl Command {
             return Err(too_large());
         }
         let mut label = self.label.clone();
-        for secret in self.launch.secrets.iter().filter(|secret| !secret.is_empty()) {
+        for secret in self
+            .launch
+            .secrets
+            .iter()
+            .filter(|secret| !secret.is_empty())
+        {
             label = label.replace(secret, "***");
         }
         let label = label.chars().take(LABEL_CHARS).collect();
-        Ok((CommandInfo { id: fastrand::u32(..), label, started: wall_clock() }, launch))
+        Ok((
+            CommandInfo {
+                id: fastrand::u32(..),
+                label,
+                started: wall_clock(),
+            },
+            launch,
+        ))
     }
 }
 
 /// Leaves out the environment, which may hold secrets.
 impl fmt::Debug for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Command").field("program", &self.program_name()).finish_non_exhaustive()
+        f.debug_struct("Command")
+            .field("program", &self.program_name())
+            .finish_non_exhaustive()
     }
 }

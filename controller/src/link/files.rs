@@ -39,7 +39,10 @@ pub(crate) struct Outcome {
 
 enum Received {
     Bytes(bytes::Bytes),
-    Entries { entries: Vec<FileEntry>, size: usize },
+    Entries {
+        entries: Vec<FileEntry>,
+        size: usize,
+    },
     Done,
 }
 
@@ -52,26 +55,36 @@ struct Call {
 impl Call {
     async fn receive(&mut self) -> Result<Received> {
         let Some(frame) = self.frames.next().await? else {
-            let message = format!("the sandbox went away before it could {}", doing(&self.operation));
-            return Err(
-                Error::new(ErrorKind::Lost, message).fix("`napbox ls` says why a named sandbox stopped")
+            let message = format!(
+                "the sandbox went away before it could {}",
+                doing(&self.operation)
             );
+            return Err(Error::new(ErrorKind::Lost, message)
+                .fix("`napbox ls` says why a named sandbox stopped"));
         };
         if frame.tag == Tag::Stdout {
             return Ok(Received::Bytes(frame.payload));
         }
         match frame.decode()? {
-            FileReply::Entries(entries) => Ok(Received::Entries { entries, size: frame.payload.len() }),
+            FileReply::Entries(entries) => Ok(Received::Entries {
+                entries,
+                size: frame.payload.len(),
+            }),
             FileReply::Done => Ok(Received::Done),
             FileReply::Failed(error) => Err(failure(&self.operation, &error.into())),
         }
     }
 
     async fn receive_soon(&mut self) -> Result<Received> {
-        tokio::time::timeout(PATIENCE, self.receive()).await.map_err(|_| {
-            let message = format!("the sandbox has taken ten minutes to {}", doing(&self.operation));
-            Error::new(ErrorKind::Unresponsive, message)
-        })?
+        tokio::time::timeout(PATIENCE, self.receive())
+            .await
+            .map_err(|_| {
+                let message = format!(
+                    "the sandbox has taken ten minutes to {}",
+                    doing(&self.operation)
+                );
+                Error::new(ErrorKind::Unresponsive, message)
+            })?
     }
 
     /// The rest of the output. It has `first` in front, and holds `writer` open.
@@ -116,21 +129,40 @@ pub(crate) async fn call(
                 Err(error) => Err(error),
             },
         };
-        return if let Received::Done = received? { Ok(Outcome::default()) } else { Err(out_of_turn()) };
+        return if let Received::Done = received? {
+            Ok(Outcome::default())
+        } else {
+            Err(out_of_turn())
+        };
     }
     let mut all = Vec::new();
     let mut listed = 0;
     loop {
         match call.receive_soon().await? {
-            Received::Done => return Ok(Outcome { entries: all, output: None }),
-            Received::Bytes(first) => {
-                return Ok(Outcome { entries: all, output: Some(call.into_output(Some(first), writer)) });
+            Received::Done => {
+                return Ok(Outcome {
+                    entries: all,
+                    output: None,
+                });
             }
-            Received::Entries { entries, .. } if matches!(call.operation.action, Action::Read { .. }) => {
-                return Ok(Outcome { entries, output: Some(call.into_output(None, writer)) });
+            Received::Bytes(first) => {
+                return Ok(Outcome {
+                    entries: all,
+                    output: Some(call.into_output(Some(first), writer)),
+                });
+            }
+            Received::Entries { entries, .. }
+                if matches!(call.operation.action, Action::Read { .. }) =>
+            {
+                return Ok(Outcome {
+                    entries,
+                    output: Some(call.into_output(None, writer)),
+                });
             }
             Received::Entries { entries, size } => {
-                account.charge(entries.len() * ENTRY_COST + 2 * size).await?;
+                account
+                    .charge(entries.len() * ENTRY_COST + 2 * size)
+                    .await?;
                 all.extend(entries);
                 listed += size;
                 if all.len() > MAX_ENTRIES || listed > MAX_LISTING {
@@ -160,7 +192,11 @@ async fn feed(writer: &mut OwnedWriteHalf, mut input: Chunks) -> Result<()> {
 }
 
 fn doing(Operation { path, action }: &Operation) -> String {
-    let path = if path.as_os_str().is_empty() { ".".into() } else { path.to_string_lossy() };
+    let path = if path.as_os_str().is_empty() {
+        ".".into()
+    } else {
+        path.to_string_lossy()
+    };
     match action {
         Action::Read { .. } | Action::Pack { .. } => format!("read {path}"),
         Action::Write { .. } => format!("write {path}"),
@@ -192,7 +228,9 @@ pub(crate) fn failure(operation: &Operation, cause: &io::Error) -> Error {
                 "a one-off workspace holds a quarter of --memory, and a read-only sandbox's /tmp an eighth",
             )
         }
-        io::ErrorKind::InvalidData | io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::ResourceBusy => {
+        io::ErrorKind::InvalidData
+        | io::ErrorKind::DirectoryNotEmpty
+        | io::ErrorKind::ResourceBusy => {
             error.kind = ErrorKind::InvalidInput;
             error
         }

@@ -19,7 +19,10 @@ pub struct Input {
 
 impl Input {
     pub(super) fn new(writer: OwnedWriteHalf) -> Self {
-        Self { writer: Some(writer), closes_on_drop: false }
+        Self {
+            writer: Some(writer),
+            closes_on_drop: false,
+        }
     }
 
     /// Writes all of `bytes`, as fast as the command reads. Fails once the command has ended.
@@ -35,13 +38,15 @@ impl Input {
 
     /// Tells the command's terminal its new size.
     pub async fn resize(&mut self, size: TerminalSize) -> io::Result<()> {
-        self.send(&frame::message(&messages::Input::Resize(size))).await
+        self.send(&frame::message(&messages::Input::Resize(size)))
+            .await
     }
 
     /// Ends the input.
     pub async fn close(mut self) -> io::Result<()> {
         self.closes_on_drop = false;
-        self.send(&frame::message(&messages::Input::CloseStdin)).await
+        self.send(&frame::message(&messages::Input::CloseStdin))
+            .await
     }
 
     pub(super) async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
@@ -49,13 +54,17 @@ impl Input {
     }
 
     fn writer(&mut self) -> io::Result<&mut OwnedWriteHalf> {
-        self.writer.as_mut().ok_or(io::ErrorKind::NotConnected.into())
+        self.writer
+            .as_mut()
+            .ok_or(io::ErrorKind::NotConnected.into())
     }
 }
 
 impl Drop for Input {
     fn drop(&mut self) {
-        let Some(writer) = self.writer.take() else { return };
+        let Some(writer) = self.writer.take() else {
+            return;
+        };
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) if self.closes_on_drop => drop(runtime.spawn(Self::new(writer).close())),
             _ => {

@@ -75,15 +75,23 @@ pub(crate) struct Answer {
 
 impl Link {
     pub fn new(connector: impl Connector + 'static, protocol: u16) -> Self {
-        Self { connector: Arc::new(connector), protocol }
+        Self {
+            connector: Arc::new(connector),
+            protocol,
+        }
     }
 
     /// Sends a request. `None` means that the watchdog is not running, and did not act on it.
     pub async fn ask(&self, request: &Request) -> Result<Option<Answer>> {
-        let Some(stream) = self.connector.dial().await? else { return Ok(None) };
+        let Some(stream) = self.connector.dial().await? else {
+            return Ok(None);
+        };
         let mut connection = Connection::new(stream)?;
         if self.protocol != VERSION && !request.is_in_every_version() {
-            return Ok(Some(Answer { reply: Reply::Unsupported, connection }));
+            return Ok(Some(Answer {
+                reply: Reply::Unsupported,
+                connection,
+            }));
         }
         if connection.send(&(self.protocol, request)).await.is_err() {
             return Ok(None);
@@ -97,21 +105,31 @@ impl Link {
                 return Err(obstacle);
             }
         }
-        Err(Error::new(ErrorKind::Unresponsive, "the sandbox's watchdog does not answer")
-            .fix("try `napbox stop`"))
+        Err(Error::new(
+            ErrorKind::Unresponsive,
+            "the sandbox's watchdog does not answer",
+        )
+        .fix("try `napbox stop`"))
     }
 
     /// Asks for work. `None` means that the sandbox has to be brought back first.
     pub async fn ask_for_work(&self, request: &Request) -> Result<Option<Answer>> {
         let answer = self.ask(request).await?;
-        Ok(answer
-            .filter(|it| !matches!(it.reply, Reply::Stopping | Reply::Unsupported | Reply::Unconfigured)))
+        Ok(answer.filter(|it| {
+            !matches!(
+                it.reply,
+                Reply::Stopping | Reply::Unsupported | Reply::Unconfigured
+            )
+        }))
     }
 
     /// The same for a request after which the connection is the caller's to use.
     pub async fn open(&self, request: &Request) -> Result<Option<Connection>> {
         match self.ask_for_work(request).await? {
-            Some(Answer { reply: Reply::Done, connection }) => Ok(Some(connection)),
+            Some(Answer {
+                reply: Reply::Done,
+                connection,
+            }) => Ok(Some(connection)),
             Some(other) => Err(unexpected(&other.reply)),
             None => Ok(None),
         }
@@ -135,19 +153,25 @@ impl Link {
         }
     }
 
-    /// Whether the watchdog runs, or may: one that cannot be asked is given the benefit of the doubt.
+    /// Whether the watchdog runs, or may: one that cannot be asked is given the benefit of the
+    /// doubt.
     pub async fn answers(&self) -> bool {
         !matches!(self.status().await, Ok(None))
     }
 
     /// Returns the limits that the watchdog finds in force, unless it has stopped.
     pub async fn configure(&self, settings: Settings) -> Result<Option<CgroupLimits>> {
-        match self.ask(&Request::Configure(settings.into())).await?.map(|answer| answer.reply) {
+        match self
+            .ask(&Request::Configure(settings.into()))
+            .await?
+            .map(|answer| answer.reply)
+        {
             Some(Reply::Configured(limits)) => Ok(Some(limits)),
             Some(Reply::Stopping) | None => Ok(None),
-            Some(Reply::Failed(cause)) => {
-                Err(Error::new(ErrorKind::Engine, format!("the sandbox did not start: {cause}")))
-            }
+            Some(Reply::Failed(cause)) => Err(Error::new(
+                ErrorKind::Engine,
+                format!("the sandbox did not start: {cause}"),
+            )),
             Some(other) => Err(unexpected(&other)),
         }
     }
@@ -161,7 +185,11 @@ impl Link {
     /// Entries of the journal, whether or not the sandbox runs.
     pub async fn history(&self, query: Query) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        if let Some(Answer { reply, mut connection }) = self.ask(&Request::History(query)).await? {
+        if let Some(Answer {
+            reply,
+            mut connection,
+        }) = self.ask(&Request::History(query)).await?
+        {
             let mut next = Some(reply);
             while let Some(Reply::Entry(mut entry)) = next {
                 if entries.len() == MAX_HISTORY || (query != Query::All && !entries.is_empty()) {
@@ -183,21 +211,29 @@ impl Link {
     /// Sends a request with no waiting, as a destructor must. Returns whether it was sent.
     pub fn tell(&self, request: &Request) -> bool {
         let message = frame::message(&(self.protocol, request));
-        self.connector.dial_now().is_some_and(|mut stream| stream.write_all(&message).is_ok())
+        self.connector
+            .dial_now()
+            .is_some_and(|mut stream| stream.write_all(&message).is_ok())
     }
 }
 
 fn garbled(error: io::Error) -> Error {
-    Error::new(ErrorKind::Unresponsive, format!("the sandbox's watchdog sent nonsense: {error}"))
-        .caused_by(error)
+    Error::new(
+        ErrorKind::Unresponsive,
+        format!("the sandbox's watchdog sent nonsense: {error}"),
+    )
+    .caused_by(error)
 }
 
 /// The error for a reply that refuses, or that does not belong to the request.
 pub(crate) fn unexpected(reply: &Reply) -> Error {
     match reply {
         Reply::Failed(reason) => Error::new(ErrorKind::NotStarted, reason),
-        Reply::Unsupported => Error::new(ErrorKind::Busy, "the sandbox runs another version's watchdog")
-            .fix("run `napbox create` for it once it is idle; its files are kept"),
+        Reply::Unsupported => Error::new(
+            ErrorKind::Busy,
+            "the sandbox runs another version's watchdog",
+        )
+        .fix("run `napbox create` for it once it is idle; its files are kept"),
         _ => garbled(io::Error::other("a reply out of turn")),
     }
 }

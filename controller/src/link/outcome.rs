@@ -11,7 +11,8 @@ use crate::spec::keywords;
 
 /// The status of a command that timed out, as `timeout(1)` has it.
 const TIMED_OUT: i32 = 124;
-/// For a command that was cut short and exited with 0 all the same: the statuses of SIGTERM and SIGKILL.
+/// For a command that was cut short and exited with 0 all the same: the statuses of SIGTERM and
+/// SIGKILL.
 const TERMINATED: i32 = 143;
 const KILLED: i32 = 137;
 /// The status of napbox's own failures.
@@ -48,8 +49,8 @@ keywords! {
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Exit {
-    /// Its status as a shell gives it: 128 plus the number of a signal that killed it, and 124 for a timeout.
-    /// It is never 0 for a command that was cut short.
+    /// Its status as a shell gives it: 128 plus the number of a signal that killed it, and 124 for
+    /// a timeout. It is never 0 for a command that was cut short.
     pub exit_code: i32,
     /// The signal that killed it.
     pub signal: Option<i32>,
@@ -63,7 +64,8 @@ pub struct Exit {
     pub cut_off: Option<Cutoff>,
     /// How long it ran.
     pub duration_ms: u64,
-    /// Whether a process that it left running can still write to its output. What that writes later is not included.
+    /// Whether a process that it left running can still write to its output. What that writes later
+    /// is not included.
     #[serde(default)]
     pub output_open: bool,
 }
@@ -146,7 +148,8 @@ pub struct Output {
     /// How it ended.
     #[serde(flatten)]
     pub exit: Exit,
-    /// Its standard output. Of one that is over the cap there are both ends, and a line that marks the gap.
+    /// Its standard output. Of one that is over the cap there are both ends, and a line that marks
+    /// the gap.
     #[serde(serialize_with = "lossy")]
     #[cfg_attr(feature = "cli", schema(value_type = String))]
     pub stdout: Vec<u8>,
@@ -175,8 +178,8 @@ impl Output {
         String::from_utf8_lossy(&self.stderr)
     }
 
-    /// Takes in one event, keeping at most `cap` bytes of each stream and never half a character. The ends of the
-    /// streams are added with the exit.
+    /// Takes in one event, keeping at most `cap` bytes of each stream and never half a character.
+    /// The ends of the streams are added with the exit.
     pub fn record(&mut self, event: Event, cap: usize) {
         let [stdout, stderr] = &mut self.overflows;
         match event {

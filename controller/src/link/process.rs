@@ -11,7 +11,8 @@ use napbox_protocol::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Answer, Command, CommandId, Connection, Event, Exit, Input, Link, Output, connection::Frames, unexpected,
+    Answer, Command, CommandId, Connection, Event, Exit, Input, Link, Output, connection::Frames,
+    unexpected,
 };
 use crate::{
     budget::{Account, UNCOUNTED},
@@ -69,7 +70,10 @@ pub struct Canceller {
 impl Canceller {
     /// Kills the command's whole tree. Its [`Exit`] then says `cancelled`.
     pub async fn cancel(&self) -> Result<()> {
-        self.link.ask(&Request::Kill(self.id.0, None)).await.map(drop)
+        self.link
+            .ask(&Request::Kill(self.id.0, None))
+            .await
+            .map(drop)
     }
 }
 
@@ -83,7 +87,10 @@ impl Process {
 
     fn new(link: &Link, id: CommandId) -> Self {
         Self {
-            canceller: Canceller { link: link.clone(), id },
+            canceller: Canceller {
+                link: link.clone(),
+                id,
+            },
             source: Source::Nowhere,
             ready: VecDeque::new(),
             input: None,
@@ -104,10 +111,13 @@ impl Process {
     pub(crate) async fn start(link: &Link, command: &Command) -> Result<Option<Started>> {
         let (info, launch) = command.encode()?;
         let mut process = Self::new(link, CommandId(info.id));
-        let Some(Answer { reply, connection }) = link.ask_for_work(&Request::Exec(info)).await? else {
+        let Some(Answer { reply, connection }) = link.ask_for_work(&Request::Exec(info)).await?
+        else {
             return Ok(None);
         };
-        let Reply::Accepted(hard_left) = reply else { return Err(unexpected(&reply)) };
+        let Reply::Accepted(hard_left) = reply else {
+            return Err(unexpected(&reply));
+        };
         let Connection { mut frames, writer } = connection;
         let mut input = Input::new(writer);
         process.cancel_on_drop = true;
@@ -141,37 +151,56 @@ impl Process {
     }
 
     fn spawn_helper(&mut self, work: impl Future<Output = ()> + Send + 'static) {
-        self.helpers.push(AbortOnDropHandle::new(tokio::spawn(work)));
+        self.helpers
+            .push(AbortOnDropHandle::new(tokio::spawn(work)));
     }
 
-    /// Reads a command that anyone started: from its keeper while that lives, else from the journal.
+    /// Reads a command that anyone started: from its keeper while that lives, else from the
+    /// journal.
     pub(crate) async fn watch(link: &Link, watch: Watch) -> Result<Self> {
         let mut process = Self::new(link, CommandId(watch.id));
         process.offset = watch.offset;
         process.follow = watch.follow;
         if !process.reconnect().await? {
             let message = format!("no command {} is known", process.id());
-            return Err(Error::new(ErrorKind::NotFound, message)
-                .fix("`napbox ps NAME` lists those that run, and the latest 64 that nobody saw end"));
+            return Err(Error::new(ErrorKind::NotFound, message).fix(
+                "`napbox ps NAME` lists those that run, and the latest 64 that nobody saw end",
+            ));
         }
         Ok(process)
     }
 
     /// Goes on from the offset. Returns whether the keeper or the journal knows of the command.
     async fn reconnect(&mut self) -> Result<bool> {
-        let Canceller { link, id: CommandId(id) } = self.canceller.clone();
-        let watch = Watch { id, offset: self.offset, follow: self.follow };
+        let Canceller {
+            link,
+            id: CommandId(id),
+        } = self.canceller.clone();
+        let watch = Watch {
+            id,
+            offset: self.offset,
+            follow: self.follow,
+        };
         match link.ask(&Request::Watch(watch)).await? {
-            Some(Answer { reply: Reply::Started { terminal }, connection }) => {
+            Some(Answer {
+                reply: Reply::Started { terminal },
+                connection,
+            }) => {
                 self.terminal = terminal;
                 self.source = Source::Keeper(connection.frames);
                 self.input = Some(Input::new(connection.writer));
                 return Ok(true);
             }
-            Some(Answer { reply: Reply::UnknownCommand, .. }) | None => {}
+            Some(Answer {
+                reply: Reply::UnknownCommand,
+                ..
+            })
+            | None => {}
             Some(other) => return Err(unexpected(&other.reply)),
         }
-        let Some(entry) = link.history(Query::One(id)).await?.pop() else { return Ok(false) };
+        let Some(entry) = link.history(Query::One(id)).await?.pop() else {
+            return Ok(false);
+        };
         self.replay(entry)?;
         Ok(true)
     }
@@ -244,14 +273,17 @@ impl Process {
 
     fn take_reply(&mut self, reply: Reply) -> Result<()> {
         match reply {
-            Reply::Gap(resume) => self.ready.push_back(Event::Gap(resume.saturating_sub(self.offset))),
+            Reply::Gap(resume) => self
+                .ready
+                .push_back(Event::Gap(resume.saturating_sub(self.offset))),
             Reply::Refused(refusals) => {
                 if let Some(notices) = self.notices.take() {
                     refusals.iter().for_each(|refusal| notices.warn(refusal));
                 }
             }
             Reply::Exited { exit, output_open } => {
-                self.ready.push_back(Event::Exit(Exit::reported(&exit, output_open)));
+                self.ready
+                    .push_back(Event::Exit(Exit::reported(&exit, output_open)));
                 self.source = Source::Nowhere;
                 // A trap may have written it although the code was cut short.
                 if exit.cause.is_none() {
@@ -273,7 +305,8 @@ impl Process {
         if entry.offset > self.offset {
             self.ready.push_back(Event::Gap(entry.offset - self.offset));
         }
-        let mut seen = usize::try_from(self.offset.saturating_sub(entry.offset)).unwrap_or(usize::MAX);
+        let mut seen =
+            usize::try_from(self.offset.saturating_sub(entry.offset)).unwrap_or(usize::MAX);
         for (stream, bytes) in entry.output {
             let bytes = Bytes::from(bytes.into_vec());
             let fresh = bytes.slice(seen.min(bytes.len())..);
@@ -285,7 +318,8 @@ impl Process {
             }
         }
         if let Some(exit) = &entry.exit {
-            self.ready.push_back(Event::Exit(Exit::reported(exit, entry.output_open)));
+            self.ready
+                .push_back(Event::Exit(Exit::reported(exit, entry.output_open)));
         }
         Ok(())
     }
@@ -338,12 +372,15 @@ impl fmt::Debug for Process {
 
 impl fmt::Debug for Canceller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Canceller").field("id", &self.id).finish_non_exhaustive()
+        f.debug_struct("Canceller")
+            .field("id", &self.id)
+            .finish_non_exhaustive()
     }
 }
 
 fn lost() -> Error {
-    let message = "the command was lost: its sandbox went away before it ended, and it may have run in part";
+    let message =
+        "the command was lost: its sandbox went away before it ended, and it may have run in part";
     Error::new(ErrorKind::Lost, message).fix(
         "`napbox ls` says why a named sandbox stopped; under gVisor, running out of --memory or --pids does this",
     )
@@ -357,24 +394,32 @@ fn not_started(error: LaunchError, command: &Command) -> Error {
     let program = command.program_name();
     let cause = io::Error::from_raw_os_error(error.errno);
     match (error.step, error.errno) {
-        (Step::Exec, ENOENT) => {
-            Error::new(ErrorKind::CommandNotFound, format!("{program}: command not found in the sandbox"))
-        }
-        (Step::Exec, E2BIG) => {
-            Error::new(ErrorKind::CommandNotRunnable, format!("{program}: the arguments are too long"))
-                .fix("keep each under 128 KiB and a shell line under 1 MiB, and pass more in a file")
-        }
-        (Step::Exec, _) => {
-            Error::new(ErrorKind::CommandNotRunnable, format!("{program}: cannot be executed: {cause}"))
-        }
-        (Step::Chdir, _) => {
-            Error::new(ErrorKind::NotStarted, format!("cannot enter {}: {cause}", command.working_folder()))
-                .fix("give --cwd a folder that exists in the sandbox")
-        }
-        (Step::Fork, EAGAIN) => {
-            Error::new(ErrorKind::NotStarted, "cannot start the command: the sandbox is at its pids limit")
-                .fix("end some with `napbox kill`, or raise it with `napbox update NAME --pids N`")
-        }
-        _ => Error::new(ErrorKind::NotStarted, format!("cannot start the command: {cause}")),
+        (Step::Exec, ENOENT) => Error::new(
+            ErrorKind::CommandNotFound,
+            format!("{program}: command not found in the sandbox"),
+        ),
+        (Step::Exec, E2BIG) => Error::new(
+            ErrorKind::CommandNotRunnable,
+            format!("{program}: the arguments are too long"),
+        )
+        .fix("keep each under 128 KiB and a shell line under 1 MiB, and pass more in a file"),
+        (Step::Exec, _) => Error::new(
+            ErrorKind::CommandNotRunnable,
+            format!("{program}: cannot be executed: {cause}"),
+        ),
+        (Step::Chdir, _) => Error::new(
+            ErrorKind::NotStarted,
+            format!("cannot enter {}: {cause}", command.working_folder()),
+        )
+        .fix("give --cwd a folder that exists in the sandbox"),
+        (Step::Fork, EAGAIN) => Error::new(
+            ErrorKind::NotStarted,
+            "cannot start the command: the sandbox is at its pids limit",
+        )
+        .fix("end some with `napbox kill`, or raise it with `napbox update NAME --pids N`"),
+        _ => Error::new(
+            ErrorKind::NotStarted,
+            format!("cannot start the command: {cause}"),
+        ),
     }
 }

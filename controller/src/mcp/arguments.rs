@@ -14,11 +14,12 @@ pub struct Needs {
     /// picks the manager.
     #[serde(default)]
     packages: Vec<String>,
-    /// Hosts that the code may reach over HTTP and HTTPS, such as "*.example.com". By default there is
-    /// no network. A named sandbox keeps its list until another is given.
+    /// Hosts that the code may reach over HTTP and HTTPS, such as "*.example.com". By default there
+    /// is no network. A named sandbox keeps its list until another is given.
     #[serde(default)]
     allow_hosts: Vec<String>,
-    /// An image with more tools: "media" has ffmpeg and libvips, "browser" has Chromium and Playwright.
+    /// An image with more tools: "media" has ffmpeg and libvips, "browser" has Chromium and
+    /// Playwright.
     runtime: Option<String>,
     /// Seconds until it is killed.
     timeout_seconds: Option<u32>,
@@ -30,7 +31,9 @@ impl Needs {
             run.options.install.push(package.parse()?);
         }
         for host in &self.allow_hosts {
-            run.options.allow.push(host.parse().map_err(Error::invalid)?);
+            run.options
+                .allow
+                .push(host.parse().map_err(Error::invalid)?);
         }
         if let Some(runtime) = self.runtime {
             run.options.runtime = Some(runtime.parse()?);
@@ -49,12 +52,12 @@ pub struct RunCode {
     pub code: String,
     /// "python" (the default), "node" for JavaScript, "bun" or "deno" for TypeScript, or "bash".
     pub language: Option<String>,
-    /// The name of a sandbox in which files, packages and environment variables are kept between calls;
-    /// a program's own variables never are. It keeps the runtime of its first use. With no name,
-    /// nothing is kept.
+    /// The name of a sandbox in which files, packages and environment variables are kept between
+    /// calls; a program's own variables never are. It keeps the runtime of its first use. With no
+    /// name, nothing is kept.
     pub sandbox: Option<String>,
-    /// Files that the code writes and that you want back, such as "plot.png" or "out/*.png". Pictures
-    /// come back as images.
+    /// Files that the code writes and that you want back, such as "plot.png" or "out/*.png".
+    /// Pictures come back as images.
     #[serde(default)]
     pub outputs: Vec<String>,
     #[serde(flatten)]

@@ -8,7 +8,9 @@ use std::{convert::Infallible, fmt::Display, time::Duration};
 use rmcp::{
     RoleServer, ServerHandler, ServiceExt,
     handler::server::wrapper::Parameters,
-    model::{CallToolResult, Implementation, ProgressNotificationParam, ServerCapabilities, ServerConfig},
+    model::{
+        CallToolResult, Implementation, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+    },
     service::RequestContext,
     tool, tool_handler, tool_router,
 };
@@ -21,7 +23,8 @@ use crate::{
 
 /// The model's sandboxes are kept apart from the user's own, which may have mounts and networks.
 const TENANT: &str = "mcp";
-/// Clients commonly give up on a call after a minute, unless they ask for progress and count from that.
+/// Clients commonly give up on a call after a minute, unless they ask for progress and count from
+/// that.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(50);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -33,18 +36,32 @@ struct Tools {
 impl Tools {
     /// The service for one call, whose warnings go to `warnings`.
     fn warning_to(&self, warnings: &Warnings) -> Guarded<Local> {
-        let fleet = self.service.inner.0.clone().with_notices(warnings.listener());
-        Guarded { inner: Local(fleet), ..self.service.clone() }
+        let fleet = self
+            .service
+            .inner
+            .0
+            .clone()
+            .with_notices(warnings.listener());
+        Guarded {
+            inner: Local(fleet),
+            ..self.service.clone()
+        }
     }
 
     async fn run(&self, run: Result<Run>, context: RequestContext<RoleServer>) -> CallToolResult {
         let warnings = Warnings::default();
         let to_the_end = async {
-            let run =
-                run?.with(|command| command.max_output(render::COLLECTED).cancel_on(context.ct.clone()));
+            let run = run?.with(|command| {
+                command
+                    .max_output(render::COLLECTED)
+                    .cancel_on(context.ct.clone())
+            });
             let mut execution = self.warning_to(&warnings).start(run).await?;
             let output = execution.collect().await?;
-            let ran = Ran { output, fetched: execution.finish().await? };
+            let ran = Ran {
+                output,
+                fetched: execution.finish().await?,
+            };
             Ok(render::ran(&ran, &warnings.take()))
         };
         tokio::select! {
@@ -59,26 +76,34 @@ impl Tools {
         work: impl AsyncFnOnce(Files) -> Result<render::Blocks>,
     ) -> CallToolResult {
         let warnings = Warnings::default();
-        let files = self.warning_to(&warnings).files(sandbox).await.map_err(|error| match error.kind {
-            ErrorKind::NotFound => error.fix("write a file or run a command in it first"),
-            _ => error,
-        });
+        let files = self
+            .warning_to(&warnings)
+            .files(sandbox)
+            .await
+            .map_err(|error| match error.kind {
+                ErrorKind::NotFound => error.fix("write a file or run a command in it first"),
+                _ => error,
+            });
         let blocks = match files {
             Ok(files) => work(files).await,
             Err(error) => Err(error),
         };
-        render::result(
-            blocks.map(|blocks| {
-                [blocks, warnings.take().into_iter().flat_map(render::text).collect()].concat()
-            }),
-        )
+        render::result(blocks.map(|blocks| {
+            [
+                blocks,
+                warnings.take().into_iter().flat_map(render::text).collect(),
+            ]
+            .concat()
+        }))
     }
 
     async fn code_run(&self, arguments: RunCode) -> Result<Run> {
         let language = match arguments.language {
-            Some(name) => {
-                name.to_lowercase().replace("javascript", "node").replace("typescript", "bun").parse()?
-            }
+            Some(name) => name
+                .to_lowercase()
+                .replace("javascript", "node")
+                .replace("typescript", "bun")
+                .parse()?,
             None => Language::Python,
         };
         let mut run = Run::code(Code::new(arguments.code).language(language));
@@ -99,7 +124,9 @@ impl Tools {
 
     async fn create_if_missing(&self, name: &str) -> Result<()> {
         if if_found(self.service.spec(name).await)?.is_none() {
-            self.service.converge(name, Intent::Create(Creation::default())).await?;
+            self.service
+                .converge(name, Intent::Create(Creation::default()))
+                .await?;
         }
         Ok(())
     }
@@ -107,7 +134,9 @@ impl Tools {
 
 /// Says that a call is still under way, if the client has asked to be told.
 async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
-    let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
+    let Some(token) = context.meta.get_progress_token() else {
+        return std::future::pending().await;
+    };
     let began = std::time::Instant::now();
     loop {
         tokio::time::sleep(PROGRESS_EVERY).await;
@@ -118,9 +147,11 @@ async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
 
 #[tool_router]
 impl Tools {
-    #[tool(description = "Run Python, JavaScript, TypeScript or Bash code in an isolated sandbox, and \
+    #[tool(
+        description = "Run Python, JavaScript, TypeScript or Bash code in an isolated sandbox, and \
         return its output and exit code. There is no network unless hosts are allowed, but packages \
-        can always be installed. The timeout is 30 seconds by default.")]
+        can always be installed. The timeout is 30 seconds by default."
+    )]
     async fn run_code(
         &self,
         Parameters(arguments): Parameters<RunCode>,
@@ -129,15 +160,23 @@ impl Tools {
         self.run(self.code_run(arguments).await, context).await
     }
 
-    #[tool(description = "Run a shell command in a named sandbox, and return its output and exit code. \
+    #[tool(
+        description = "Run a shell command in a named sandbox, and return its output and exit code. \
         Files in /workspace and $HOME are kept between calls, and a process started with & lives on. \
-        The timeout is 50 seconds by default.")]
+        The timeout is 50 seconds by default."
+    )]
     async fn run_command(
         &self,
         Parameters(arguments): Parameters<RunCommand>,
         context: RequestContext<RoleServer>,
     ) -> CallToolResult {
-        let timeout = self.service.inner.0.settings().policy_timeout.min(COMMAND_TIMEOUT.into());
+        let timeout = self
+            .service
+            .inner
+            .0
+            .settings()
+            .policy_timeout
+            .min(COMMAND_TIMEOUT.into());
         let command = Command::shell(arguments.command).timeout(timeout);
         let run = Run::command(command).place(Place::Named(arguments.sandbox));
         self.run(arguments.needs.apply(run), context).await
@@ -147,12 +186,20 @@ impl Tools {
         description = "Read a file of a sandbox's. A picture comes back as an image, and long text in parts.",
         annotations(read_only_hint = true)
     )]
-    async fn read_file(&self, Parameters(ReadFile { at, offset }): Parameters<ReadFile>) -> CallToolResult {
-        self.with_files(&at.sandbox, async |files| render::file(&files, &at.path, offset).await).await
+    async fn read_file(
+        &self,
+        Parameters(ReadFile { at, offset }): Parameters<ReadFile>,
+    ) -> CallToolResult {
+        self.with_files(&at.sandbox, async |files| {
+            render::file(&files, &at.path, offset).await
+        })
+        .await
     }
 
-    #[tool(description = "Write a text file in a sandbox, making missing folders. The sandbox is \
-        created on first use.")]
+    #[tool(
+        description = "Write a text file in a sandbox, making missing folders. The sandbox is \
+        created on first use."
+    )]
     async fn write_file(
         &self,
         Parameters(WriteFile { at, content }): Parameters<WriteFile>,
@@ -171,10 +218,19 @@ impl Tools {
         description = "List a folder of a sandbox's, or find files by a glob.",
         annotations(read_only_hint = true)
     )]
-    async fn list_files(&self, Parameters(ListFiles { at, glob }): Parameters<ListFiles>) -> CallToolResult {
+    async fn list_files(
+        &self,
+        Parameters(ListFiles { at, glob }): Parameters<ListFiles>,
+    ) -> CallToolResult {
         let list = async |files: Files| match &glob {
-            Some(glob) => Ok(render::listing(&files.glob(&at.path, glob).await?, "Nothing matches.")),
-            None => Ok(render::listing(&files.list(&at.path).await?, "The folder is empty.")),
+            Some(glob) => Ok(render::listing(
+                &files.glob(&at.path, glob).await?,
+                "Nothing matches.",
+            )),
+            None => Ok(render::listing(
+                &files.list(&at.path).await?,
+                "The folder is empty.",
+            )),
         };
         self.with_files(&at.sandbox, list).await
     }
@@ -202,6 +258,9 @@ pub async fn serve(fleet: &Fleet) -> Result<()> {
         policy: Some(Policy(fleet.settings().clone().into())),
         quota: Quota::new(fleet.settings()),
     };
-    let session = Tools { service }.serve(rmcp::transport::stdio()).await.map_err(session_failed)?;
+    let session = Tools { service }
+        .serve(rmcp::transport::stdio())
+        .await
+        .map_err(session_failed)?;
     session.waiting().await.map(drop).map_err(session_failed)
 }

@@ -19,7 +19,10 @@ pub type Blocks = Vec<ContentBlock>;
 
 /// A failure is a result too, so that the model can read it and try another way.
 pub fn result(blocks: Result<Blocks>) -> CallToolResult {
-    blocks.map_or_else(|error| CallToolResult::error(text(cut(&error.to_string()))), CallToolResult::success)
+    blocks.map_or_else(
+        |error| CallToolResult::error(text(cut(&error.to_string()))),
+        CallToolResult::success,
+    )
 }
 
 pub fn text(text: String) -> Blocks {
@@ -46,11 +49,27 @@ fn picture(bytes: &[u8]) -> Option<ContentBlock> {
         [0x89, b'P', b'N', b'G', ..] => "png",
         [0xff, 0xd8, 0xff, ..] => "jpeg",
         [b'G', b'I', b'F', b'8', ..] => "gif",
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => "webp",
+        [
+            b'R',
+            b'I',
+            b'F',
+            b'F',
+            _,
+            _,
+            _,
+            _,
+            b'W',
+            b'E',
+            b'B',
+            b'P',
+            ..,
+        ] => "webp",
         _ => return None,
     };
     let Ok(size) = imagesize::blob_size(bytes) else {
-        return Some(ContentBlock::text(format!("A {kind} picture that is damaged.")));
+        return Some(ContentBlock::text(format!(
+            "A {kind} picture that is damaged."
+        )));
     };
     if size.width.max(size.height) > MAX_SIDE {
         let imagesize::ImageSize { width, height } = size;
@@ -69,14 +88,26 @@ fn picture(bytes: &[u8]) -> Option<ContentBlock> {
 
 fn binary(bytes: &[u8]) -> Option<ContentBlock> {
     picture(bytes).or_else(|| {
-        bytes.iter().take(SHOWN).any(|byte| *byte == 0).then(|| ContentBlock::text("A binary file."))
+        bytes
+            .iter()
+            .take(SHOWN)
+            .any(|byte| *byte == 0)
+            .then(|| ContentBlock::text("A binary file."))
     })
 }
 
 pub fn ran(Ran { output, fetched }: &Ran, warnings: &[String]) -> Blocks {
-    let streams = [("stdout", output.stdout_text()), ("stderr", output.stderr_text())];
+    let streams = [
+        ("stdout", output.stdout_text()),
+        ("stderr", output.stderr_text()),
+    ];
     let mut parts = vec![format!("exit code {}", output.exit.exit_code)];
-    parts.extend(output.exit.explanation().map(|it| it.split(';').next().unwrap_or(it).to_owned()));
+    parts.extend(
+        output
+            .exit
+            .explanation()
+            .map(|it| it.split(';').next().unwrap_or(it).to_owned()),
+    );
     parts.extend(
         streams
             .iter()
@@ -90,35 +121,64 @@ pub fn ran(Ran { output, fetched }: &Ran, warnings: &[String]) -> Blocks {
             .output_open
             .then(|| "A process lives on; what it writes from now on is not shown.".into()),
     );
-    parts.extend(warnings.iter().map(|warning| warning.replace("add --allow", "add to allow_hosts:")));
-    parts.extend(fetched.missing.iter().map(|(path, reason)| format!("{path} is missing: {reason}")));
     parts.extend(
-        (fetched.files.len() > MAX_FILES)
-            .then(|| format!("Only {MAX_FILES} of {} files are shown.", fetched.files.len())),
+        warnings
+            .iter()
+            .map(|warning| warning.replace("add --allow", "add to allow_hosts:")),
     );
-    let files = fetched.files.iter().take(MAX_FILES).flat_map(|(path, bytes)| {
-        [
-            ContentBlock::text(format!("{path}:")),
-            binary(bytes).unwrap_or_else(|| ContentBlock::text(cut(&String::from_utf8_lossy(bytes)))),
-        ]
-    });
+    parts.extend(
+        fetched
+            .missing
+            .iter()
+            .map(|(path, reason)| format!("{path} is missing: {reason}")),
+    );
+    parts.extend((fetched.files.len() > MAX_FILES).then(|| {
+        format!(
+            "Only {MAX_FILES} of {} files are shown.",
+            fetched.files.len()
+        )
+    }));
+    let files = fetched
+        .files
+        .iter()
+        .take(MAX_FILES)
+        .flat_map(|(path, bytes)| {
+            [
+                ContentBlock::text(format!("{path}:")),
+                binary(bytes)
+                    .unwrap_or_else(|| ContentBlock::text(cut(&String::from_utf8_lossy(bytes)))),
+            ]
+        });
     text(parts.join("\n")).into_iter().chain(files).collect()
 }
 
 pub async fn file(files: &Files, path: &str, offset: u64) -> Result<Blocks> {
     let mut bytes = Vec::new();
     let mut start = files.reader(path, offset).await?.take(MAX_IMAGE as u64 + 1);
-    start.read_to_end(&mut bytes).await.doing("read", path.as_ref())?;
+    start
+        .read_to_end(&mut bytes)
+        .await
+        .doing("read", path.as_ref())?;
     if let Some(block) = binary(&bytes) {
         return Ok(vec![block]);
     }
-    let shown = if bytes.len() > SHOWN { whole_characters(&bytes[..SHOWN]) } else { bytes.len() };
+    let shown = if bytes.len() > SHOWN {
+        whole_characters(&bytes[..SHOWN])
+    } else {
+        bytes.len()
+    };
     let more = if shown < bytes.len() {
-        format!("\n[There is more; read on with offset {}]", offset + shown as u64)
+        format!(
+            "\n[There is more; read on with offset {}]",
+            offset + shown as u64
+        )
     } else {
         String::new()
     };
-    Ok(text(format!("{}{more}", String::from_utf8_lossy(&bytes[..shown]))))
+    Ok(text(format!(
+        "{}{more}",
+        String::from_utf8_lossy(&bytes[..shown])
+    )))
 }
 
 pub fn listing(entries: &[Entry], if_none: &str) -> Blocks {

@@ -46,11 +46,18 @@ impl RunInput {
 
     /// Where the host's file `real` ends up, if this input brings it along.
     pub fn place_of(&self, real: &Path) -> Option<PathBuf> {
-        let Contents::Host(source) = &self.contents else { return None };
+        let Contents::Host(source) = &self.contents else {
+            return None;
+        };
         let below = real.strip_prefix(source.canonicalize().ok()?).ok()?;
         let is_file = below == Path::new("");
-        let by_name = paths::names_a_folder(&self.path) || (is_file && self.path.file_name().is_none());
-        let top = if by_name { self.path.join(paths::copied_name(source)) } else { self.path.clone() };
+        let by_name =
+            paths::names_a_folder(&self.path) || (is_file && self.path.file_name().is_none());
+        let top = if by_name {
+            self.path.join(paths::copied_name(source))
+        } else {
+            self.path.clone()
+        };
         Some(if is_file { top } else { top.join(below) })
     }
 
@@ -103,14 +110,31 @@ pub(crate) async fn deliver(files: &Files, inputs: Vec<RunInput>) -> Result<()> 
         if let Contents::Host(source) = &input.contents {
             // A folder becomes the path itself, also where that exists already.
             let is_renamed = source.is_dir() && !paths::names_a_folder(&input.path);
-            files.copy_in(if is_renamed { source.join(".") } else { source.clone() }, &input.path).await?;
+            files
+                .copy_in(
+                    if is_renamed {
+                        source.join(".")
+                    } else {
+                        source.clone()
+                    },
+                    &input.path,
+                )
+                .await?;
         } else if input.is_plain() {
             let mut batch = vec![input];
             batch.extend(std::iter::from_fn(|| inputs.next_if(RunInput::is_plain)));
             unpack(files, Path::new("."), batch).await?;
         } else {
             let folder = paths::parent(&input.path).to_owned();
-            unpack(files, &folder, vec![RunInput { path: paths::name(&input.path).into(), ..input }]).await?;
+            unpack(
+                files,
+                &folder,
+                vec![RunInput {
+                    path: paths::name(&input.path).into(),
+                    ..input
+                }],
+            )
+            .await?;
         }
     }
     Ok(())
@@ -120,9 +144,19 @@ async fn unpack(files: &Files, folder: &Path, inputs: Vec<RunInput>) -> Result<(
     let archive = streams::from_writer(move |sink| {
         let mut archive = tar::Builder::new(sink);
         for input in inputs {
-            input.append_to(&mut archive, &input.path).doing("pass in", &input.path)?;
+            input
+                .append_to(&mut archive, &input.path)
+                .doing("pass in", &input.path)?;
         }
-        archive.finish().map_err(|error| Error::io("pass the files in", &error))
+        archive
+            .finish()
+            .map_err(|error| Error::io("pass the files in", &error))
     });
-    files.call(operation(folder, Action::Unpack { top: None }), Some(archive)).await.map(drop)
+    files
+        .call(
+            operation(folder, Action::Unpack { top: None }),
+            Some(archive),
+        )
+        .await
+        .map(drop)
 }

@@ -1,4 +1,5 @@
-//! Running source code or a command in one call: in a warm sandbox that is wiped afterwards, or in a session.
+//! Running source code or a command in one call: in a warm sandbox that is wiped afterwards, or in
+//! a session.
 
 mod inputs;
 mod outputs;
@@ -77,20 +78,30 @@ pub(crate) trait Courier: fmt::Debug + Send + Sync {
 impl Run {
     /// Runs source code. Its timeout is 30 seconds unless one is set.
     pub fn code(code: Code) -> Self {
-        Self { code: Some(code), ..Self::default() }
+        Self {
+            code: Some(code),
+            ..Self::default()
+        }
     }
 
     /// Runs a command.
     pub fn command(command: Command) -> Self {
-        Self { command, ..Self::default() }
+        Self {
+            command,
+            ..Self::default()
+        }
     }
 
     /// Sets how it runs: `run.with(|command| command.timeout(..).stdin(..))`.
     pub fn with(self, change: impl FnOnce(Command) -> Command) -> Self {
-        Self { command: change(self.command), ..self }
+        Self {
+            command: change(self.command),
+            ..self
+        }
     }
 
-    /// Sets the sandbox's options. A one-off run gets exactly these; a session applies only those given.
+    /// Sets the sandbox's options. A one-off run gets exactly these; a session applies only those
+    /// given.
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }
@@ -102,30 +113,47 @@ impl Run {
 
     /// Writes a file first.
     pub fn file(mut self, path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>) -> Self {
-        let contents = Contents::File { mode: 0o644, bytes: contents.into().into() };
-        self.inputs.push(RunInput { path: path.into(), contents });
+        let contents = Contents::File {
+            mode: 0o644,
+            bytes: contents.into().into(),
+        };
+        self.inputs.push(RunInput {
+            path: path.into(),
+            contents,
+        });
         self
     }
 
-    /// Copies a file or folder of the host's in first. A `path` that ends in `/` receives it by name.
+    /// Copies a file or folder of the host's in first. A `path` that ends in `/` receives it by
+    /// name.
     pub fn copy_in(mut self, source: impl Into<PathBuf>, path: impl Into<PathBuf>) -> Self {
-        self.inputs.push(RunInput { path: path.into(), contents: Contents::Host(source.into()) });
+        self.inputs.push(RunInput {
+            path: path.into(),
+            contents: Contents::Host(source.into()),
+        });
         self
     }
 
     /// Reads a file, a folder or what matches a glob into [`Fetched::files`], however the run ends.
     pub fn fetch(mut self, path: impl Into<PathBuf>) -> Self {
-        self.outputs.push(RunOutput { path: path.into(), destination: None });
+        self.outputs.push(RunOutput {
+            path: path.into(),
+            destination: None,
+        });
         self
     }
 
     /// Copies the same to the host. A `destination` that ends in `/` receives it by name.
     pub fn copy_out(mut self, path: impl Into<PathBuf>, destination: impl Into<PathBuf>) -> Self {
-        self.outputs.push(RunOutput { path: path.into(), destination: Some(destination.into()) });
+        self.outputs.push(RunOutput {
+            path: path.into(),
+            destination: Some(destination.into()),
+        });
         self
     }
 
-    /// Checks what can be known of its files before any sandbox is made, and finds its script among them.
+    /// Checks what can be known of its files before any sandbox is made, and finds its script among
+    /// them.
     pub(crate) fn check_files(&mut self) -> Result<()> {
         inputs::check(&self.inputs)?;
         outputs::check(&self.outputs)?;
@@ -136,7 +164,8 @@ impl Run {
     }
 }
 
-/// A run that has started. Read it as its [`Process`], then [`finish`](Self::finish) it. Dropping it cancels it.
+/// A run that has started. Read it as its [`Process`], then [`finish`](Self::finish) it. Dropping
+/// it cancels it.
 #[derive(Debug)]
 pub struct Running {
     process: Process,
@@ -146,7 +175,10 @@ pub struct Running {
 /// A command by itself, which has nothing to finish.
 impl From<Process> for Running {
     fn from(process: Process) -> Self {
-        Self { process, stage: None }
+        Self {
+            process,
+            stage: None,
+        }
     }
 }
 
@@ -167,7 +199,9 @@ impl DerefMut for Running {
 impl Running {
     /// Saves a session's variables, brings the outputs back, and gives the sandbox up.
     pub async fn finish(self) -> Result<Fetched> {
-        let Some(stage) = self.stage else { return Ok(Fetched::default()) };
+        let Some(stage) = self.stage else {
+            return Ok(Fetched::default());
+        };
         let report = self.process.report().to_vec();
         drop(self.process);
         stage.finish(&report).await

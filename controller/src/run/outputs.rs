@@ -21,7 +21,8 @@ use crate::{
     streams::{self, Chunks},
 };
 
-/// For all outputs that are read into memory together. Those that go to the host's disk have no limit.
+/// For all outputs that are read into memory together. Those that go to the host's disk have no
+/// limit.
 const MAX_IN_MEMORY: Size = Size::mib(100);
 /// Most outputs are small. Charging for this much first spares a server the memory for the largest.
 const USUAL_SIZE: usize = 4 << 20;
@@ -55,7 +56,9 @@ pub struct Fetched {
 impl Fetched {
     /// Whether an output that the run did make could not be delivered.
     pub fn has_lost_any(&self) -> bool {
-        self.missing.values().any(|reason| ![NEVER_MADE, LEADS_OUTSIDE].contains(&reason.as_str()))
+        self.missing
+            .values()
+            .any(|reason| ![NEVER_MADE, LEADS_OUTSIDE].contains(&reason.as_str()))
     }
 
     fn size(&self) -> usize {
@@ -82,19 +85,38 @@ pub(crate) fn in_base64<S: serde::Serializer>(
 /// Refuses bad outputs before anything runs.
 pub(crate) fn check(outputs: &[RunOutput]) -> Result<()> {
     if outputs.len() > MAX_OUTPUTS {
-        let error = Error::new(ErrorKind::TooLarge, format!("over {MAX_OUTPUTS} outputs are named"));
+        let error = Error::new(
+            ErrorKind::TooLarge,
+            format!("over {MAX_OUTPUTS} outputs are named"),
+        );
         return Err(error.fix("name their folder, or give a glob"));
     }
-    outputs.iter().filter_map(|output| output.destination.as_deref()).try_for_each(check_destination)
+    outputs
+        .iter()
+        .filter_map(|output| output.destination.as_deref())
+        .try_for_each(check_destination)
 }
 
 /// One output that fails costs no other.
 pub(crate) async fn fetch(files: &Files, outputs: &[RunOutput], account: &Account) -> Fetched {
-    let mut fetcher = Fetcher { files, account, fetched: Fetched::default() };
+    let mut fetcher = Fetcher {
+        files,
+        account,
+        fetched: Fetched::default(),
+    };
     for output in outputs {
-        let Err(error) = fetcher.fetch(output).await else { continue };
-        let reason = if error.kind == ErrorKind::NotFound { NEVER_MADE.into() } else { error.to_string() };
-        fetcher.fetched.missing.insert(output.path.display().to_string(), reason);
+        let Err(error) = fetcher.fetch(output).await else {
+            continue;
+        };
+        let reason = if error.kind == ErrorKind::NotFound {
+            NEVER_MADE.into()
+        } else {
+            error.to_string()
+        };
+        fetcher
+            .fetched
+            .missing
+            .insert(output.path.display().to_string(), reason);
     }
     fetcher.fetched
 }
@@ -114,20 +136,34 @@ struct Selection {
 impl Selection {
     /// What the user calls the file that has the path `packed` in the archive.
     fn name_of(&self, packed: &Path) -> String {
-        let top = if self.glob.is_some() { Path::new(".") } else { paths::copied_name(&self.path) };
+        let top = if self.glob.is_some() {
+            Path::new(".")
+        } else {
+            paths::copied_name(&self.path)
+        };
         let below = packed.strip_prefix(top).unwrap_or(packed);
-        let path = if below == Path::new("") { self.path.clone() } else { self.path.join(below) };
+        let path = if below == Path::new("") {
+            self.path.clone()
+        } else {
+            self.path.join(below)
+        };
         path.display().to_string()
     }
 }
 
 impl Fetcher<'_> {
     async fn fetch(&mut self, RunOutput { path, destination }: &RunOutput) -> Result<()> {
-        let mut selection = Selection { path: path.clone(), glob: None };
+        let mut selection = Selection {
+            path: path.clone(),
+            glob: None,
+        };
         if let Some((folder, glob)) = Glob::split(path)
             && !self.files.exists(path).await?
         {
-            selection = Selection { path: folder, glob: Some(glob) };
+            selection = Selection {
+                path: folder,
+                glob: Some(glob),
+            };
         }
         match destination {
             Some(destination) => self.save(selection, destination).await,
@@ -148,15 +184,22 @@ impl Fetcher<'_> {
             confines_symlinks: true,
         };
         for symlink in self.files.download(download).await? {
-            self.fetched
-                .missing
-                .insert(selection.name_of(&symlink).replace("/./", "/"), LEADS_OUTSIDE.into());
+            self.fetched.missing.insert(
+                selection.name_of(&symlink).replace("/./", "/"),
+                LEADS_OUTSIDE.into(),
+            );
         }
         Ok(())
     }
 
     async fn read(&mut self, selection: Selection) -> Result<()> {
-        let pack = operation(&selection.path, Action::Pack { glob: selection.glob.clone(), sparse: false });
+        let pack = operation(
+            &selection.path,
+            Action::Pack {
+                glob: selection.glob.clone(),
+                sparse: false,
+            },
+        );
         let archive = self.files.call(pack, None).await?.into_output()?;
         let held = self.account.held();
         let before = self.fetched.size();
@@ -169,7 +212,8 @@ impl Fetcher<'_> {
             .await
         };
         let result = read.await.map(|files| self.fetched.files.extend(files));
-        self.account.keep_only(held + self.fetched.size().saturating_sub(before));
+        self.account
+            .keep_only(held + self.fetched.size().saturating_sub(before));
         result.map_err(|error| match error.kind {
             ErrorKind::TooLarge => Error::invalid(format!(
                 "outputs in a result may total {MAX_IN_MEMORY}; for more, copy them out or use a named sandbox"
@@ -190,8 +234,13 @@ impl Fetcher<'_> {
                 return Err(Error::new(ErrorKind::TooLarge, "the outputs are too large"));
             }
             if size > charged {
-                charged = if size <= USUAL_SIZE { USUAL_SIZE } else { room + TAR_OVERHEAD };
-                // Waiting while holding a part could leave every such request waiting for the others.
+                charged = if size <= USUAL_SIZE {
+                    USUAL_SIZE
+                } else {
+                    room + TAR_OVERHEAD
+                };
+                // Waiting while holding a part could leave every such request waiting for the
+                // others.
                 self.account.keep_only(held);
                 self.account.charge(2 * charged).await?;
             }
@@ -220,7 +269,9 @@ fn files_of(
             }
             _ => return Ok(()),
         }
-        room = room.checked_sub(bytes.len()).ok_or(io::ErrorKind::FileTooLarge)?;
+        room = room
+            .checked_sub(bytes.len())
+            .ok_or(io::ErrorKind::FileTooLarge)?;
         files.insert(selection.name_of(&entry.path()?), bytes);
         Ok(())
     })?;

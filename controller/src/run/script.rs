@@ -28,14 +28,25 @@ impl Script {
     /// Takes the first of `paths` that is free, or that holds this very code.
     pub async fn place(files: Files, paths: Vec<PathBuf>, source: &[u8]) -> Result<Self> {
         let source = Bytes::copy_from_slice(source);
-        let mut script = Self { files, path: PathBuf::new(), source, is_ours: false };
+        let mut script = Self {
+            files,
+            path: PathBuf::new(),
+            source,
+            is_ours: false,
+        };
         for path in paths {
             script.path = path;
-            let write =
-                Action::Write { mode: None, length: Some(script.source.len() as u64), exclusive: true };
+            let write = Action::Write {
+                mode: None,
+                length: Some(script.source.len() as u64),
+                exclusive: true,
+            };
             match script
                 .files
-                .call(operation(&script.path, write), Some(streams::once(script.source.clone())))
+                .call(
+                    operation(&script.path, write),
+                    Some(streams::once(script.source.clone())),
+                )
                 .await
             {
                 Ok(_) => script.is_ours = true,
@@ -58,9 +69,17 @@ impl Script {
     }
 
     async fn is_unchanged(&self) -> bool {
-        let has_length =
-            self.files.stat(&self.path).await.is_ok_and(|entry| entry.size == self.source.len() as u64);
-        has_length && self.files.read(&self.path).await.is_ok_and(|contents| contents == self.source)
+        let has_length = self
+            .files
+            .stat(&self.path)
+            .await
+            .is_ok_and(|entry| entry.size == self.source.len() as u64);
+        has_length
+            && self
+                .files
+                .read(&self.path)
+                .await
+                .is_ok_and(|contents| contents == self.source)
     }
 
     /// A file that the code has written under the same name is the user's, and stays.
@@ -85,7 +104,16 @@ impl Drop for Script {
             let path = std::mem::take(&mut self.path);
             let source = self.source.clone();
             // Built inside the task, as a runtime that is shutting down drops that unrun.
-            runtime.spawn(async move { Self { files, path, source, is_ours: true }.remove().await });
+            runtime.spawn(async move {
+                Self {
+                    files,
+                    path,
+                    source,
+                    is_ours: true,
+                }
+                .remove()
+                .await
+            });
         }
     }
 }

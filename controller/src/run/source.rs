@@ -21,14 +21,24 @@ const MAX_CODE: Size = Size::mib(32);
 /// Linux allows 128 KiB for one argument. Longer code goes in a file.
 const MAX_INLINE: usize = 100 << 10;
 
-/// Code that holds one of these looks for its own file, or has a child process load it, and so runs from one. Other
-/// inline code leaves the workspace as it is.
+/// Code that holds one of these looks for its own file, or has a child process load it, and so runs
+/// from one. Other inline code leaves the workspace as it is.
 fn signs_of_a_script(language: Language) -> &'static [&'static str] {
     match language {
-        Language::Python => &["__main__", "__file__", "multiprocessing", "ProcessPool", "getsource"],
-        Language::Node | Language::Bun | Language::Deno => {
-            &["__filename", "require.main", "import.meta", "worker_threads", "cluster"]
-        }
+        Language::Python => &[
+            "__main__",
+            "__file__",
+            "multiprocessing",
+            "ProcessPool",
+            "getsource",
+        ],
+        Language::Node | Language::Bun | Language::Deno => &[
+            "__filename",
+            "require.main",
+            "import.meta",
+            "worker_threads",
+            "cluster",
+        ],
         Language::Bash => &["BASH_SOURCE"],
     }
 }
@@ -50,30 +60,47 @@ pub struct Code {
 impl Code {
     /// Inline code, in the runtime's first language: Python, unless another runtime is named.
     pub fn new(source: impl Into<Vec<u8>>) -> Self {
-        Self { source: source.into(), ..Self::default() }
+        Self {
+            source: source.into(),
+            ..Self::default()
+        }
     }
 
     /// Inline code from a stream.
     pub fn read(source: impl Read) -> io::Result<Self> {
         let mut bytes = Vec::new();
-        source.take(MAX_CODE.as_bytes() + 1).read_to_end(&mut bytes).map(|_| Self::new(bytes))
+        source
+            .take(MAX_CODE.as_bytes() + 1)
+            .read_to_end(&mut bytes)
+            .map(|_| Self::new(bytes))
     }
 
     /// A script of the host's, in the language of its extension.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let code = fs::File::open(path).and_then(Self::read).doing("read", path)?;
-        Ok(Self { origin: path.canonicalize().ok(), ..code.named(path) })
+        let code = fs::File::open(path)
+            .and_then(Self::read)
+            .doing("read", path)?;
+        Ok(Self {
+            origin: path.canonicalize().ok(),
+            ..code.named(path)
+        })
     }
 
     /// Has it run as a file of this name, which errors then show.
     pub fn named(self, name: impl AsRef<Path>) -> Self {
-        Self { name: name.as_ref().file_name().map(PathBuf::from), ..self }
+        Self {
+            name: name.as_ref().file_name().map(PathBuf::from),
+            ..self
+        }
     }
 
     /// Sets its language, whatever its name or the runtime suggest.
     pub fn language(self, language: Language) -> Self {
-        Self { language: Some(language), ..self }
+        Self {
+            language: Some(language),
+            ..self
+        }
     }
 
     /// Adds arguments for it.
@@ -86,22 +113,40 @@ impl Code {
         Language::of_file(self.name.as_deref()?)
     }
 
-    /// Settles the language, and undoes what editors and templates do to code. Line numbers stay as they are.
+    /// Settles the language, and undoes what editors and templates do to code. Line numbers stay as
+    /// they are.
     pub(super) fn clean(&mut self, language: Language) -> Result<()> {
         if self.source.len() > MAX_CODE.as_usize() {
-            return Err(Error::new(ErrorKind::TooLarge, format!("the code is over {MAX_CODE}"))
-                .fix("pass data with --in"));
+            return Err(
+                Error::new(ErrorKind::TooLarge, format!("the code is over {MAX_CODE}"))
+                    .fix("pass data with --in"),
+            );
         }
-        if [b"\xff\xfe", b"\xfe\xff"].iter().any(|mark| self.source.starts_with(*mark)) {
+        if [b"\xff\xfe", b"\xfe\xff"]
+            .iter()
+            .any(|mark| self.source.starts_with(*mark))
+        {
             return Err(Error::invalid("the code is saved as UTF-16").fix("save it as UTF-8"));
         }
-        let text = self.source.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.source);
-        let lines = || text.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+        let text = self
+            .source
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&self.source);
+        let lines = || {
+            text.split(|byte| *byte == b'\n')
+                .map(|line| line.strip_suffix(b"\r").unwrap_or(line))
+        };
         // Valid Python starts at the margin, so this changes no program that would have run.
-        let first = lines().find(|line| line.trim_ascii().first().is_some_and(|first| *first != b'#'));
+        let first = lines().find(|line| {
+            line.trim_ascii()
+                .first()
+                .is_some_and(|first| *first != b'#')
+        });
         let indent = first
             .filter(|_| language == Language::Python)
-            .map_or(&[][..], |line| &line[..line.len() - line.trim_ascii_start().len()]);
+            .map_or(&[][..], |line| {
+                &line[..line.len() - line.trim_ascii_start().len()]
+            });
         let mut cleaned = Vec::with_capacity(text.len() + 1);
         for line in lines() {
             cleaned.extend_from_slice(line.strip_prefix(indent).unwrap_or(line));
@@ -118,7 +163,8 @@ impl Code {
     pub(super) fn find_among(&mut self, inputs: &[RunInput]) {
         let place = |input: &RunInput| match &input.contents {
             Contents::File { bytes, .. } => {
-                let is_this = Some(paths::name(&input.path)) == self.name.as_deref() && *bytes == self.source;
+                let is_this =
+                    Some(paths::name(&input.path)) == self.name.as_deref() && *bytes == self.source;
                 is_this.then(|| input.path.clone())
             }
             _ => input.place_of(self.origin.as_deref()?),
@@ -133,18 +179,29 @@ impl Code {
         // Inline code finds its imports in the working folder, also when it runs from a file.
         let working = Path::new(WORKSPACE).join(cwd);
         let uses_working = self.name.is_none() && working.starts_with(WORKSPACE);
-        let usual = if uses_working { &working } else { Path::new(WORKSPACE) };
+        let usual = if uses_working {
+            &working
+        } else {
+            Path::new(WORKSPACE)
+        };
         let folder = self.folder.as_deref().unwrap_or(usual);
-        self.file_names(language).iter().map(|name| folder.join(name)).collect()
+        self.file_names(language)
+            .iter()
+            .map(|name| folder.join(name))
+            .collect()
     }
 
     fn mentions(&self, word: &str) -> bool {
-        self.source.windows(word.len()).any(|part| part == word.as_bytes())
+        self.source
+            .windows(word.len())
+            .any(|part| part == word.as_bytes())
     }
 
     fn can_run_inline(&self, language: Language) -> bool {
         let fits = self.source.len() <= MAX_INLINE && !self.source.contains(&0);
-        fits && !signs_of_a_script(language).iter().any(|sign| self.mentions(sign))
+        fits && !signs_of_a_script(language)
+            .iter()
+            .any(|sign| self.mentions(sign))
     }
 
     /// Its own name, then one that nothing else has. There are none if it runs inline.
@@ -155,21 +212,30 @@ impl Code {
             Language::Bun | Language::Deno => "ts",
             Language::Bash => "sh",
         };
-        let unique = |name: &Path| PathBuf::from(format!(".{:08x}.{}", fastrand::u32(..), name.display()));
+        let unique =
+            |name: &Path| PathBuf::from(format!(".{:08x}.{}", fastrand::u32(..), name.display()));
         match &self.name {
             None if self.can_run_inline(language) => Vec::new(),
             None => vec![unique(&Path::new("inline").with_extension(usual))],
             Some(name) => {
                 // Interpreters go by the extension, and only in lower case.
-                let name = name.with_extension(name.extension().unwrap_or_default().to_ascii_lowercase());
+                let name =
+                    name.with_extension(name.extension().unwrap_or_default().to_ascii_lowercase());
                 vec![name.clone(), unique(&name)]
             }
         }
     }
 
-    /// The command line, for the code in `file` or else inline. With `report`, it loads the hook that reports its variables.
-    pub(super) fn argv(&self, language: Language, file: Option<&Path>, report: bool) -> Vec<OsString> {
-        let hook = |flag: &str, name: &str, wanted: bool| wanted.then(|| format!("{flag}={HOOKS}/{name}"));
+    /// The command line, for the code in `file` or else inline. With `report`, it loads the hook
+    /// that reports its variables.
+    pub(super) fn argv(
+        &self,
+        language: Language,
+        file: Option<&Path>,
+        report: bool,
+    ) -> Vec<OsString> {
+        let hook =
+            |flag: &str, name: &str, wanted: bool| wanted.then(|| format!("{flag}={HOOKS}/{name}"));
 
         let (program, hooks, inline): (&[&str], _, &[&str]) = match (language, file) {
             (Language::Python, _) => (&["python3"], [None, None], &["-c"]),
@@ -181,9 +247,11 @@ impl Code {
                 ];
                 (&["node"], hooks, &["-e"])
             }
-            (Language::Bun, _) => {
-                (&["bun", "--no-install"], [hook("--preload", "report-env.cjs", report), None], &["-e"])
-            }
+            (Language::Bun, _) => (
+                &["bun", "--no-install"],
+                [hook("--preload", "report-env.cjs", report), None],
+                &["-e"],
+            ),
             (Language::Deno, None) => (
                 &["deno", "eval", "--node-modules-dir=manual"],
                 [hook("--preload", "report-env.cjs", report), None],
@@ -208,7 +276,12 @@ impl Code {
                 && !matches!(language, Language::Python | Language::Bash))
             .then_some(b' ');
             argv.extend(inline.iter().map(OsString::from));
-            argv.push(OsString::from_vec(space.into_iter().chain(self.source.iter().copied()).collect()));
+            argv.push(OsString::from_vec(
+                space
+                    .into_iter()
+                    .chain(self.source.iter().copied())
+                    .collect(),
+            ));
             let before_arguments = match language {
                 Language::Python => None,
                 Language::Bash => Some("bash"),
@@ -216,14 +289,21 @@ impl Code {
             };
             argv.extend(before_arguments.map(OsString::from));
         }
-        argv.into_iter().chain(self.arguments.iter().cloned()).collect()
+        argv.into_iter()
+            .chain(self.arguments.iter().cloned())
+            .collect()
     }
 
     /// What listings call it.
     pub(super) fn label(&self, language: Language) -> String {
         let start = self.source.trim_ascii_start();
         let inline = || String::from_utf8_lossy(&start[..start.len().min(MAX_INLINE)]).into_owned();
-        format!("{language} {}", self.name.as_ref().map_or_else(inline, |name| name.display().to_string()))
+        format!(
+            "{language} {}",
+            self.name
+                .as_ref()
+                .map_or_else(inline, |name| name.display().to_string())
+        )
     }
 }
 

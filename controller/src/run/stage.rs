@@ -16,7 +16,8 @@ use crate::{
 
 pub(crate) const CODE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A run whose sandbox is ready and holds its input files. Other commands may run there before it starts.
+/// A run whose sandbox is ready and holds its input files. Other commands may run there before it
+/// starts.
 pub struct Stage {
     pub(super) runner: Runner,
     pub(super) sandbox: RunSandbox,
@@ -35,7 +36,13 @@ impl Stage {
         match &self.sandbox {
             RunSandbox::Session(sandbox) => sandbox.spawn(command).await,
             RunSandbox::OneOff(lease) => {
-                let variables = self.run.options.env.iter().cloned().map(|Pair(name, value)| (name, value));
+                let variables = self
+                    .run
+                    .options
+                    .env
+                    .iter()
+                    .cloned()
+                    .map(|Pair(name, value)| (name, value));
                 command.launch.env.splice(..0, variables);
                 lease.spawn(&command).await
             }
@@ -62,7 +69,10 @@ impl Stage {
             }
             command = self.command_for(code, language, command);
         }
-        Ok(Running { process: self.spawn(command).await?, stage: Some(self) })
+        Ok(Running {
+            process: self.spawn(command).await?,
+            stage: Some(self),
+        })
     }
 
     fn command_for(&self, code: &Code, language: Language, mut command: Command) -> Command {
@@ -74,12 +84,16 @@ impl Stage {
         let file = self.script.as_ref().map(Script::absolute_path);
         let argv = code.argv(language, file.as_deref(), command.launch.report);
         command.timeout.get_or_insert(CODE_TIMEOUT.into());
-        Command { label: code.label(language), ..command.argv(argv) }
+        Command {
+            label: code.label(language),
+            ..command.argv(argv)
+        }
     }
 
     pub(super) async fn finish(mut self, report: &[u8]) -> Result<Fetched> {
         let files = self.files();
-        let is_wiped = matches!(self.sandbox, RunSandbox::OneOff(_)) && self.run.options.workspace.is_none();
+        let is_wiped =
+            matches!(self.sandbox, RunSandbox::OneOff(_)) && self.run.options.workspace.is_none();
         let is_read = !self.run.outputs.is_empty() || self.run.courier.is_some();
         match self.script.take() {
             Some(script) if is_wiped && !is_read => script.abandon(),
@@ -109,16 +123,18 @@ impl Stage {
         }
         for loss in changes.losses {
             let name = sandbox.name();
-            self.runner
-                .notices()
-                .warn(format!("{name} does not keep all the variables that the code set: {loss}"));
+            self.runner.notices().warn(format!(
+                "{name} does not keep all the variables that the code set: {loss}"
+            ));
         }
     }
 }
 
 impl fmt::Debug for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stage").field("place", &self.run.place).finish_non_exhaustive()
+        f.debug_struct("Stage")
+            .field("place", &self.run.place)
+            .finish_non_exhaustive()
     }
 }
 
@@ -128,10 +144,20 @@ fn reporting_variables(mut command: Command, language: Language, sandbox: &Sandb
     command = command.env("NAPBOX_REPORT", format!("/dev/fd/{REPORT_FD}"));
     match language {
         Language::Python => {
-            let own = command.launch.env.iter().rfind(|(name, _)| name == "PYTHONPATH");
-            let paths = own.map_or_else(|| sandbox.variable("PYTHONPATH"), |(_, paths)| paths.clone());
+            let own = command
+                .launch
+                .env
+                .iter()
+                .rfind(|(name, _)| name == "PYTHONPATH");
+            let paths = own.map_or_else(
+                || sandbox.variable("PYTHONPATH"),
+                |(_, paths)| paths.clone(),
+            );
             // An empty entry would stand for the working folder.
-            command.env("PYTHONPATH", format!("{paths}:{HOOKS}").trim_start_matches(':'))
+            command.env(
+                "PYTHONPATH",
+                format!("{paths}:{HOOKS}").trim_start_matches(':'),
+            )
         }
         Language::Bash => command.env("BASH_ENV", format!("{HOOKS}/report-env.sh")),
         Language::Node | Language::Bun | Language::Deno => command,

@@ -63,7 +63,9 @@ impl Sandboxes {
     ) -> Result<Change> {
         let anew = |reason| Plan::anew(&record.spec, &wanted.spec, wanted.fit, reason);
         let Some(mut sandbox) = Deployed::of(locked.name(), record) else {
-            return self.renew(locked, record, anew("it was retired"), wanted).await;
+            return self
+                .renew(locked, record, anew("it was retired"), wanted)
+                .await;
         };
         if sandbox.instance.protocol != VERSION {
             let plan = anew("its watchdog is of another version");
@@ -75,7 +77,9 @@ impl Sandboxes {
             Presence::Running(status) => Some(status),
             Presence::Stopped => None,
             Presence::Gone => {
-                return self.renew(locked, record, anew("its container was removed"), wanted).await;
+                return self
+                    .renew(locked, record, anew("its container was removed"), wanted)
+                    .await;
             }
         };
         let existing = Existing {
@@ -85,11 +89,19 @@ impl Sandboxes {
             expires: sandbox.instance.expires,
             busy: status.as_ref().is_some_and(|status| status.busy),
         };
-        let mut plan = reuse::decide(&existing, &wanted.spec, &wanted.image.base, wanted.fit, wall_clock());
-        let needs_adjusting = plan.step != Step::Rebuild && (plan.spec != record.spec || record.unsettled);
+        let mut plan = reuse::decide(
+            &existing,
+            &wanted.spec,
+            &wanted.image.base,
+            wanted.fit,
+            wall_clock(),
+        );
+        let needs_adjusting =
+            plan.step != Step::Rebuild && (plan.spec != record.spec || record.unsettled);
         if needs_adjusting && !self.adjust(locked, record, &mut sandbox, &plan).await? {
             plan.step = Step::Rebuild;
-            plan.reasons.push("its limits cannot be changed in place here".into());
+            plan.reasons
+                .push("its limits cannot be changed in place here".into());
         }
         if plan.step == Step::Rebuild {
             return self.renew(locked, record, plan, wanted).await;
@@ -98,8 +110,16 @@ impl Sandboxes {
             let is_as_wanted = plan.step == Step::Keep && !is_stale;
             if is_as_wanted || self.reconfigure(locked, &mut sandbox).await? {
                 self.backend.revive_proxy(&sandbox).await?;
-                let outcome = if plan.step == Step::Keep { Outcome::Reused } else { Outcome::Adjusted };
-                return Ok(Change { sandbox, outcome, reasons: plan.reasons });
+                let outcome = if plan.step == Step::Keep {
+                    Outcome::Reused
+                } else {
+                    Outcome::Adjusted
+                };
+                return Ok(Change {
+                    sandbox,
+                    outcome,
+                    reasons: plan.reasons,
+                });
             }
             self.backend.settled_state(&sandbox).await?;
         }
@@ -107,7 +127,11 @@ impl Sandboxes {
         if sandbox.record() != *record {
             locked.save(&sandbox.record()).await?;
         }
-        Ok(Change { sandbox, outcome: Outcome::Restarted, reasons: plan.reasons })
+        Ok(Change {
+            sandbox,
+            outcome: Outcome::Restarted,
+            reasons: plan.reasons,
+        })
     }
 
     /// Touching it first means that it cannot idle out between here and the caller's first command.
@@ -118,7 +142,10 @@ impl Sandboxes {
         }
         Ok(match self.backend.settled_state(sandbox).await? {
             RunState::Gone => Presence::Gone,
-            RunState::Running => link.touch().await?.map_or(Presence::Stopped, Presence::Running),
+            RunState::Running => link
+                .touch()
+                .await?
+                .map_or(Presence::Stopped, Presence::Running),
             RunState::Paused | RunState::Stopped { .. } => Presence::Stopped,
         })
     }
@@ -131,14 +158,24 @@ impl Sandboxes {
         wanted: Wanted,
     ) -> Result<Change> {
         let Plan { spec, reasons, .. } = plan;
-        let rebuild = Rebuild { old, force: wanted.force, reasons: &reasons };
-        let sandbox = self.rebuild(locked, rebuild, spec, Origin::Image(wanted.image)).await?;
+        let rebuild = Rebuild {
+            old,
+            force: wanted.force,
+            reasons: &reasons,
+        };
+        let sandbox = self
+            .rebuild(locked, rebuild, spec, Origin::Image(wanted.image))
+            .await?;
         self.notices.warn(format!(
             "{} has a new container ({}); only /workspace and $HOME were kept",
             sandbox.name,
             reasons.join(", ")
         ));
-        Ok(Change { sandbox, outcome: Outcome::Rebuilt, reasons })
+        Ok(Change {
+            sandbox,
+            outcome: Outcome::Rebuilt,
+            reasons,
+        })
     }
 
     /// A new watchdog is no reason to lose any file.
@@ -159,14 +196,22 @@ impl Sandboxes {
         self.backend.admit(&spec).await?;
         self.halt_for_rebuild(old, wanted.force, &reasons).await?;
         let origin = Origin::Provisions(self.images.carry_over(old).await?);
-        let rebuild = Rebuild { old: record, force: wanted.force, reasons: &reasons };
+        let rebuild = Rebuild {
+            old: record,
+            force: wanted.force,
+            reasons: &reasons,
+        };
         let sandbox = self.rebuild(locked, rebuild, spec, origin).await?;
         self.notices.warn(format!(
             "{} has a new container ({}), with its files",
             sandbox.name,
             reasons.join(", ")
         ));
-        Ok(Change { sandbox, outcome: Outcome::Rebuilt, reasons })
+        Ok(Change {
+            sandbox,
+            outcome: Outcome::Rebuilt,
+            reasons,
+        })
     }
 
     /// Applies a live change, all but telling the watchdog. Returns false if the back end cannot.
@@ -178,15 +223,20 @@ impl Sandboxes {
         plan: &Plan,
     ) -> Result<bool> {
         let old = &record.spec;
-        let is_resized =
-            old.memory != plan.spec.memory || old.cpus != plan.spec.cpus || old.pids != plan.spec.pids;
+        let is_resized = old.memory != plan.spec.memory
+            || old.cpus != plan.spec.cpus
+            || old.pids != plan.spec.pids;
         if is_resized {
             self.backend.admit(&plan.spec).await?;
         }
         // Of an unsettled sandbox, neither the packages nor the limits are known.
         let mut installs = None;
         if old.packages != plan.spec.packages || record.unsettled {
-            installs = Some(self.images.installs(&plan.spec, &sandbox.instance.image).await?);
+            installs = Some(
+                self.images
+                    .installs(&plan.spec, &sandbox.instance.image)
+                    .await?,
+            );
         }
         locked.unsettle().await?;
         let mut changed = sandbox.clone();
@@ -194,7 +244,8 @@ impl Sandboxes {
         changed.instance.expires = plan.expires;
         if is_resized || record.unsettled {
             let next = changed.record();
-            let (resized, _drafted) = tokio::join!(self.backend.resize(&changed), locked.draft(&next));
+            let (resized, _drafted) =
+                tokio::join!(self.backend.resize(&changed), locked.draft(&next));
             // After an error the limits may be either, so the record stays unsettled.
             if !resized? && is_resized {
                 locked.save(record).await?;

@@ -48,7 +48,13 @@ pub struct CommandSummary {
 
 impl CommandSummary {
     fn new(info: CommandInfo, state: CommandState, exit: Option<Exit>) -> Self {
-        Self { id: CommandId(info.id), command: info.label, started_at: timestamp(info.started), state, exit }
+        Self {
+            id: CommandId(info.id),
+            command: info.label,
+            started_at: timestamp(info.started),
+            state,
+            exit,
+        }
     }
 }
 
@@ -70,26 +76,43 @@ impl Sandbox {
                 // Its keeper may be just about to write its end.
                 None => self.wait(CommandId(entry.info.id)).await.ok(),
             };
-            let state = if exit.is_some() { CommandState::Exited } else { CommandState::Lost };
+            let state = if exit.is_some() {
+                CommandState::Exited
+            } else {
+                CommandState::Lost
+            };
             all.push(CommandSummary::new(entry.info, state, exit));
         }
         for command in live {
-            let state = if command.first_exited { CommandState::Background } else { CommandState::Running };
+            let state = if command.first_exited {
+                CommandState::Background
+            } else {
+                CommandState::Running
+            };
             all.push(CommandSummary::new(command.info, state, None));
         }
         all.sort_by(|a, b| a.started_at.cmp(&b.started_at));
         Ok(all)
     }
 
-    /// Reads a command's recent output from `offset`, and with `follow` goes on until it ends. A reader never
-    /// holds the command back: what it misses arrives as a gap. Dropping it leaves the command running.
+    /// Reads a command's recent output from `offset`, and with `follow` goes on until it ends. A
+    /// reader never holds the command back: what it misses arrives as a gap. Dropping it leaves the
+    /// command running.
     pub async fn logs(&self, id: CommandId, offset: u64, follow: bool) -> Result<Process> {
         // An entry of the journal is read whole.
         const ENTRY: usize = 3 << 19;
         let account = &self.sandboxes.account;
         let held = account.held();
         account.charge(ENTRY).await?;
-        let process = Process::watch(&self.current_link().await?, Watch { id: id.0, offset, follow }).await;
+        let process = Process::watch(
+            &self.current_link().await?,
+            Watch {
+                id: id.0,
+                offset,
+                follow,
+            },
+        )
+        .await;
         if offset == u64::MAX {
             account.keep_only(held);
         }
@@ -101,19 +124,29 @@ impl Sandbox {
         self.logs(id, u64::MAX, true).await?.wait().await
     }
 
-    /// Sends a Linux signal number to a command's whole tree. With none, kills it and reports it as cancelled.
+    /// Sends a Linux signal number to a command's whole tree. With none, kills it and reports it as
+    /// cancelled.
     pub async fn kill(&self, id: CommandId, signal: Option<i32>) -> Result<()> {
         if signal.is_some_and(|signal| !(1..=64).contains(&signal)) {
             return Err(Error::invalid("signals are numbered from 1 to 64"));
         }
         let link = self.current_link().await?;
-        match link.ask(&Request::Kill(id.0, signal)).await?.map(|answer| answer.reply) {
+        match link
+            .ask(&Request::Kill(id.0, signal))
+            .await?
+            .map(|answer| answer.reply)
+        {
             Some(Reply::Done) => Ok(()),
-            Some(Reply::UnknownCommand) | None if !link.history(Query::One(id.0)).await?.is_empty() => Ok(()),
-            Some(Reply::UnknownCommand) | None => {
-                Err(Error::new(ErrorKind::NotFound, format!("no command {id} runs in {}", self.name()))
-                    .fix(format!("`napbox ps {}` lists them", self.name())))
+            Some(Reply::UnknownCommand) | None
+                if !link.history(Query::One(id.0)).await?.is_empty() =>
+            {
+                Ok(())
             }
+            Some(Reply::UnknownCommand) | None => Err(Error::new(
+                ErrorKind::NotFound,
+                format!("no command {id} runs in {}", self.name()),
+            )
+            .fix(format!("`napbox ps {}` lists them", self.name()))),
             Some(other) => Err(unexpected(&other)),
         }
     }

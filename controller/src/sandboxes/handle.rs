@@ -41,7 +41,8 @@ pub struct Created {
     pub reasons: Vec<String>,
 }
 
-/// A named sandbox. It holds nothing open: dropping it, or exiting, leaves the sandbox to its deadlines.
+/// A named sandbox. It holds nothing open: dropping it, or exiting, leaves the sandbox to its
+/// deadlines.
 ///
 /// Calls that need it running bring it back if it has stopped or been retired.
 #[derive(Clone)]
@@ -51,8 +52,8 @@ pub struct Sandbox {
     known: Arc<Mutex<Arc<Known>>>,
 }
 
-/// A sandbox as it was last seen. Another process may change it at any time, which shows as a link that
-/// does not answer.
+/// A sandbox as it was last seen. Another process may change it at any time, which shows as a link
+/// that does not answer.
 struct Known {
     record: Record,
     link: Option<Link>,
@@ -60,7 +61,9 @@ struct Known {
 
 impl fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sandbox").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("Sandbox")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }
 
@@ -81,7 +84,11 @@ impl Sandboxes {
 
     pub(crate) fn hand_out(&self, change: Change) -> Created {
         let sandbox = self.handle(&change.sandbox.name, change.sandbox.record());
-        Created { sandbox, outcome: change.outcome, reasons: change.reasons }
+        Created {
+            sandbox,
+            outcome: change.outcome,
+            reasons: change.reasons,
+        }
     }
 
     fn handle(&self, name: &str, record: Record) -> Sandbox {
@@ -93,14 +100,20 @@ impl Sandboxes {
     }
 
     fn know(&self, name: &str, record: Record) -> Arc<Known> {
-        let link = record.instance.as_ref().map(|instance| self.backend.connect(name, Some(instance)));
+        let link = record
+            .instance
+            .as_ref()
+            .map(|instance| self.backend.connect(name, Some(instance)));
         Arc::new(Known { record, link })
     }
 }
 
 impl Sandbox {
     fn known(&self) -> Arc<Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.known
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     fn deployed(&self) -> Option<Deployed> {
@@ -110,7 +123,10 @@ impl Sandbox {
     /// The link as the record has it now, for calls that must not start the sandbox.
     pub(super) async fn current_link(&self) -> Result<Link> {
         let record = self.sandboxes.record(&self.name).await?;
-        Ok(self.sandboxes.backend.connect(&self.name, record.instance.as_ref()))
+        Ok(self
+            .sandboxes
+            .backend
+            .connect(&self.name, record.instance.as_ref()))
     }
 
     /// Its name.
@@ -125,14 +141,25 @@ impl Sandbox {
 
     /// The value that commands see for one of the variables that napbox sets.
     pub(crate) fn variable(&self, name: &str) -> String {
-        let Some(sandbox) = self.deployed() else { return String::new() };
-        self.sandboxes.backend.environment(&sandbox).remove(name).unwrap_or_default()
+        let Some(sandbox) = self.deployed() else {
+            return String::new();
+        };
+        self.sandboxes
+            .backend
+            .environment(&sandbox)
+            .remove(name)
+            .unwrap_or_default()
     }
 
     /// How many bytes its disk limit leaves, by the last measurement.
     pub fn disk_left(&self) -> u64 {
         let used = self.sandboxes.backend.volume(&self.name).used.unwrap_or(0);
-        self.known().record.spec.disk.as_bytes().saturating_sub(used)
+        self.known()
+            .record
+            .spec
+            .disk
+            .as_bytes()
+            .saturating_sub(used)
     }
 
     /// Its state now. This does not restart the idle clock.
@@ -163,12 +190,16 @@ impl Sandbox {
     pub(crate) async fn keep_variables(&self, changes: &Options) -> Result<()> {
         let known = self.known();
         let instance = known.record.instance.as_ref().map(|instance| &*instance.id);
-        self.sandboxes.keep_variables(&self.name, instance, changes).await
+        self.sandboxes
+            .keep_variables(&self.name, instance, changes)
+            .await
     }
 
     fn host_files(&self, reach: Reach) -> Result<HostFiles> {
         let record = &self.known().record;
-        self.sandboxes.backend.host_files(&self.name, &record.spec, record.instance.as_ref(), reach)
+        self.sandboxes
+            .backend
+            .host_files(&self.name, &record.spec, record.instance.as_ref(), reach)
     }
 
     /// Runs a command to its end, and collects its output. Dropping the future cancels it.
@@ -187,7 +218,9 @@ impl Sandbox {
             Box::pin(self.revive_proxy()).await?;
         }
         let command = &command;
-        let started = self.reach(|link| async move { Process::start(&link, command).await }).await?;
+        let started = self
+            .reach(|link| async move { Process::start(&link, command).await })
+            .await?;
         if let Some(Timeout::After(timeout)) = command.timeout
             && let Some(left) = started.hard_left
             && timeout > left
@@ -199,12 +232,16 @@ impl Sandbox {
                 Span(Duration::from_secs(left.as_secs())),
             ));
         }
-        Ok(started.process.on_behalf_of(&self.sandboxes.account, &self.sandboxes.notices))
+        Ok(started
+            .process
+            .on_behalf_of(&self.sandboxes.account, &self.sandboxes.notices))
     }
 
     async fn revive_proxy(&self) -> Result<()> {
         let backend = &self.sandboxes.backend;
-        let Some(known) = self.deployed() else { return Ok(()) };
+        let Some(known) = self.deployed() else {
+            return Ok(());
+        };
         if !backend.has_lost_proxy(&known).await? {
             return Ok(());
         }
@@ -215,7 +252,8 @@ impl Sandbox {
         }
     }
 
-    /// Starts a command that nobody has to read. [`Self::logs`] and [`Self::kill`] reach it from any process.
+    /// Starts a command that nobody has to read. [`Self::logs`] and [`Self::kill`] reach it from
+    /// any process.
     pub async fn detach(&self, mut command: Command) -> Result<CommandId> {
         if command.input.is_some() {
             return Err(Error::invalid("a detached command takes no input")
@@ -233,12 +271,18 @@ impl Sandbox {
     }
 
     /// Connects to a port on the sandbox's loopback, whatever its network is.
-    pub async fn connect(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
-        let connection = self.reach(|link| async move { link.open(&Request::Connect(port)).await }).await?;
+    pub async fn connect(
+        &self,
+        port: u16,
+    ) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
+        let connection = self
+            .reach(|link| async move { link.open(&Request::Connect(port)).await })
+            .await?;
         Ok(connection.into_stream())
     }
 
-    /// Carries each connection that `listener` accepts to a port of the sandbox's, until the future is dropped.
+    /// Carries each connection that `listener` accepts to a port of the sandbox's, until the future
+    /// is dropped.
     pub async fn forward(&self, listener: TcpListener, port: u16) -> Infallible {
         let mut connections = JoinSet::new();
         loop {
@@ -255,16 +299,24 @@ impl Sandbox {
         let _ = outside.set_nodelay(true);
         match self.connect(port).await {
             Ok(mut inside) => {
-                let _ =
-                    copy_bidirectional_with_sizes(&mut outside, &mut inside, FORWARD_BUFFER, FORWARD_BUFFER)
-                        .await;
+                let _ = copy_bidirectional_with_sizes(
+                    &mut outside,
+                    &mut inside,
+                    FORWARD_BUFFER,
+                    FORWARD_BUFFER,
+                )
+                .await;
             }
             Err(error) => self.sandboxes.notices.warn(error.to_string()),
         }
     }
 
-    /// Tries `call` until it finds the sandbox running. It must return `None` only if it has had no effect.
-    async fn reach<T, F: Future<Output = Result<Option<T>>>>(&self, call: impl Fn(Link) -> F) -> Result<T> {
+    /// Tries `call` until it finds the sandbox running. It must return `None` only if it has had no
+    /// effect.
+    async fn reach<T, F: Future<Output = Result<Option<T>>>>(
+        &self,
+        call: impl Fn(Link) -> F,
+    ) -> Result<T> {
         for _ in 0..REVIVALS {
             if let Some(link) = self.known().link.clone()
                 && let Some(result) = call(link).await?
@@ -273,13 +325,19 @@ impl Sandbox {
             }
             Box::pin(self.revive()).await?;
         }
-        let message = format!("{} stops as soon as it is started, so nothing was run", self.name);
+        let message = format!(
+            "{} stops as soon as it is started, so nothing was run",
+            self.name
+        );
         Err(Error::new(ErrorKind::NotStarted, message).fix("give it a longer --idle"))
     }
 
     /// Brings it back with the spec that it had.
     async fn revive(&self) -> Result<()> {
-        let change = self.sandboxes.reconcile(&self.name, &Options::new(), Mode::Update, Force::No).await?;
+        let change = self
+            .sandboxes
+            .reconcile(&self.name, &Options::new(), Mode::Update, Force::No)
+            .await?;
         let known = self.sandboxes.know(&self.name, change.sandbox.record());
         *self.known.lock().unwrap_or_else(PoisonError::into_inner) = known;
         Ok(())
@@ -288,12 +346,18 @@ impl Sandbox {
 
 #[async_trait]
 impl FileService for Sandbox {
-    async fn call(&self, operation: Operation, input: Option<Chunks>) -> Result<link::files::Outcome> {
+    async fn call(
+        &self,
+        operation: Operation,
+        input: Option<Chunks>,
+    ) -> Result<link::files::Outcome> {
         let account = &self.sandboxes.account;
         if let Some(host) = self.on_host(&operation) {
             return host.call(operation, input, account).await;
         }
-        let connection = self.reach(|link| async move { link.open(&Request::Files(None)).await }).await?;
+        let connection = self
+            .reach(|link| async move { link.open(&Request::Files(None)).await })
+            .await?;
         link::files::call(connection, operation, input, account).await
     }
 

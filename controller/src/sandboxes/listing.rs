@@ -77,7 +77,9 @@ pub struct Info {
 impl Info {
     /// Whether it has every one of these labels.
     pub fn has_labels(&self, labels: &[Pair]) -> bool {
-        labels.iter().all(|Pair(key, value)| self.spec.labels.get(key) == Some(value))
+        labels
+            .iter()
+            .all(|Pair(key, value)| self.spec.labels.get(key) == Some(value))
     }
 
     fn note_running(&mut self, status: &Status) {
@@ -128,18 +130,31 @@ struct Description {
 impl Sandboxes {
     pub(crate) async fn list(&self) -> Result<Vec<Info>> {
         let names = stream::iter(self.store.list().await?);
-        let described: Vec<_> = names.map(|name| self.describe(name)).buffered(AT_ONCE).collect().await;
+        let described: Vec<_> = names
+            .map(|name| self.describe(name))
+            .buffered(AT_ONCE)
+            .collect()
+            .await;
         let described: Vec<Description> = described.into_iter().flatten().collect();
         // The back end is needed for the silent ones, and to tell "none" from "no engine".
         let needs_backend = described.is_empty() || described.iter().any(|it| it.silent.is_some());
-        let instances = if needs_backend { self.backend.list(None).await? } else { Vec::new() };
-        let stopped: HashSet<&str> =
-            instances.iter().filter(|listed| !listed.is_running).map(|listed| &*listed.id).collect();
+        let instances = if needs_backend {
+            self.backend.list(None).await?
+        } else {
+            Vec::new()
+        };
+        let stopped: HashSet<&str> = instances
+            .iter()
+            .filter(|listed| !listed.is_running)
+            .map(|listed| &*listed.id)
+            .collect();
         let mut all = Vec::new();
         for Description { mut info, silent } in described {
             match silent {
                 // A clean stop needs no more than the list; all else is rare enough to ask about.
-                Some(sandbox) if info.stop_reason.is_some() && stopped.contains(&*sandbox.instance.id) => {
+                Some(sandbox)
+                    if info.stop_reason.is_some() && stopped.contains(&*sandbox.instance.id) =>
+                {
                     info.note_state(RunState::Stopped { oom_killed: false });
                 }
                 Some(sandbox) => self.ask_backend(&mut info, &sandbox).await?,
@@ -152,8 +167,10 @@ impl Sandboxes {
 
     pub(crate) async fn inspect(&self, name: &str) -> Result<Info> {
         self.record(name).await?;
-        let Description { mut info, silent } =
-            self.describe(name.into()).await.ok_or_else(|| unknown(name))?;
+        let Description { mut info, silent } = self
+            .describe(name.into())
+            .await
+            .ok_or_else(|| unknown(name))?;
         if let Some(sandbox) = silent {
             self.ask_backend(&mut info, &sandbox).await?;
         }
@@ -177,7 +194,8 @@ impl Sandboxes {
             None if was_clean => StopReason::Requested,
             None => {
                 let info = self.inspect(&name).await.ok();
-                info.and_then(|info| info.stop_reason).unwrap_or(StopReason::Crashed)
+                info.and_then(|info| info.stop_reason)
+                    .unwrap_or(StopReason::Crashed)
             }
         };
         FleetEvent::now(&name, "stopped", &[reason.to_string()])
@@ -204,8 +222,8 @@ impl Sandboxes {
             Ok(Stored::Damaged(error)) | Err(error) => Err(error),
             Ok(Stored::Unfinished) => {
                 let mut locked = LockedRecord::try_take(&self.store, name).await.ok()??;
-                let unfinished =
-                    Error::invalid("its creation was cut short").fix("create it again, or remove it");
+                let unfinished = Error::invalid("its creation was cut short")
+                    .fix("create it again, or remove it");
                 locked.read_existing().await.map_err(|_| unfinished)
             }
         })
@@ -228,7 +246,9 @@ impl Sandboxes {
             limits_enforced: instance.is_some_and(|instance| instance.limited),
             created_at: instance.map(|instance| timestamp(instance.created)),
             idle_deadline: None,
-            lifetime_deadline: instance.and_then(|instance| instance.expires).map(timestamp),
+            lifetime_deadline: instance
+                .and_then(|instance| instance.expires)
+                .map(timestamp),
             hard_deadline: None,
             running: Vec::new(),
             memory_used: None,
@@ -248,6 +268,9 @@ impl Sandboxes {
             }
         }
         info.stop_reason = self.backend.stop_reason(&info.name);
-        Some(Description { info, silent: sandbox })
+        Some(Description {
+            info,
+            silent: sandbox,
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The life cycle of named sandboxes, on any back end.
 //!
-//! Every sequence of steps is ordered so that a process killed between two of them leaves what the next call,
-//! or a sweep, can mend. The tests fail each step in turn.
+//! Every sequence of steps is ordered so that a process killed between two of them leaves what the
+//! next call, or a sweep, can mend. The tests fail each step in turn.
 
 mod change;
 mod commands;
@@ -55,7 +55,8 @@ impl Sandboxes {
         LockedRecord::take(&self.store, name).await
     }
 
-    /// The record, for a caller that does not hold the lock. It waits only for a sandbox that is being made.
+    /// The record, for a caller that does not hold the lock. It waits only for a sandbox that is
+    /// being made.
     pub async fn record(&self, name: &str) -> Result<Record> {
         if let Stored::Whole(record) = self.store.get(name).await?.stored {
             return Ok(*record);

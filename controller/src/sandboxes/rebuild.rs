@@ -1,5 +1,5 @@
-//! Giving a sandbox a new instance. The old one is touched only once the new one exists, and is removed only
-//! once the new one runs.
+//! Giving a sandbox a new instance. The old one is touched only once the new one exists, and is
+//! removed only once the new one runs.
 
 use napbox_protocol::messages::{Status, When};
 
@@ -47,7 +47,10 @@ impl Sandboxes {
         let built = async {
             let provisions = self.provide(&spec, origin).await?;
             let _place = self.reserve_place().await?;
-            let mut sandbox = self.backend.prepare(locked.name(), spec, provisions).await?;
+            let mut sandbox = self
+                .backend
+                .prepare(locked.name(), spec, provisions)
+                .await?;
             self.put_in_service(locked, &mut sandbox).await?;
             Ok(sandbox)
         };
@@ -75,16 +78,25 @@ impl Sandboxes {
         }
         self.backend.admit(&spec).await?;
         let provisions = self.provide(&spec, origin).await?;
-        let _place = if old.is_none() { self.reserve_place().await? } else { None };
-        let mut new = self.backend.prepare(locked.name(), spec, provisions).await?;
+        let _place = if old.is_none() {
+            self.reserve_place().await?
+        } else {
+            None
+        };
+        let mut new = self
+            .backend
+            .prepare(locked.name(), spec, provisions)
+            .await?;
         let switched = async {
             if let Some(old) = &old {
-                self.halt_for_rebuild(old, rebuild.force, rebuild.reasons).await?;
+                self.halt_for_rebuild(old, rebuild.force, rebuild.reasons)
+                    .await?;
             }
             self.put_in_service(locked, &mut new).await
         };
         if let Err(error) = switched.await {
-            self.notices.note_leftover(self.roll_back(locked, rebuild.old, &new).await);
+            self.notices
+                .note_leftover(self.roll_back(locked, rebuild.old, &new).await);
             return Err(error);
         }
         if let Some(old) = &old {
@@ -102,7 +114,11 @@ impl Sandboxes {
     }
 
     /// The record comes first, so that nothing runs that no record names.
-    async fn put_in_service(&self, locked: &mut LockedRecord, sandbox: &mut Deployed) -> Result<()> {
+    async fn put_in_service(
+        &self,
+        locked: &mut LockedRecord,
+        sandbox: &mut Deployed,
+    ) -> Result<()> {
         let expected = sandbox.record();
         locked.save(&expected).await?;
         self.backend.start(sandbox).await?;
@@ -112,9 +128,14 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// The new instance is stopped first, so that two never share the files. The record then goes back, so
-    /// that it never names an instance that is gone.
-    async fn roll_back(&self, locked: &mut LockedRecord, old: &Record, new: &Deployed) -> Result<()> {
+    /// The new instance is stopped first, so that two never share the files. The record then goes
+    /// back, so that it never names an instance that is gone.
+    async fn roll_back(
+        &self,
+        locked: &mut LockedRecord,
+        old: &Record,
+        new: &Deployed,
+    ) -> Result<()> {
         self.backend.stop(&new.instance.id).await?;
         // A save that failed may have taken effect.
         locked.load().await?;
@@ -140,7 +161,9 @@ impl Sandboxes {
 
     /// Under `max_sandboxes`, new instances are counted over all tenants, and made one at a time.
     async fn reserve_place(&self) -> Result<Option<Lock>> {
-        let Some(most) = self.settings.max_sandboxes else { return Ok(None) };
+        let Some(most) = self.settings.max_sandboxes else {
+            return Ok(None);
+        };
         let lock = self.store.lock_quota().await?;
         self.retire_expired(usize::MAX).await;
         if self.store.count_deployed().await? >= most {
@@ -155,6 +178,7 @@ impl Sandboxes {
 fn busy(name: &str, status: &Status, reasons: &[String]) -> Error {
     let running = what_runs(status).join(", ");
     let reasons = reasons.join(", ");
-    let message = format!("{name} needs a new container ({reasons}) but is busy running: {running:?}");
+    let message =
+        format!("{name} needs a new container ({reasons}) but is busy running: {running:?}");
     Error::new(ErrorKind::Busy, message).fix("wait for that to end, or add --force to stop it")
 }

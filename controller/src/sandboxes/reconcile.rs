@@ -58,14 +58,20 @@ impl Sandboxes {
     }
 
     /// Deletes any sandbox of that name, files and all, and creates it afresh.
-    pub(crate) async fn replace(&self, name: &str, options: &Options, force: Force) -> Result<Change> {
+    pub(crate) async fn replace(
+        &self,
+        name: &str,
+        options: &Options,
+        force: Force,
+    ) -> Result<Change> {
         let mut locked = self.lock(name).await?;
         // Nothing is deleted for a request that cannot be met.
         let spec = self.admit_new(options).await?;
         let image = self.images.resolve(&spec.source).await?;
         let provisions = self.images.build(&spec, image).await?;
         self.vacate(&mut locked, force).await?;
-        self.create(&mut locked, spec, Origin::Provisions(provisions)).await
+        self.create(&mut locked, spec, Origin::Provisions(provisions))
+            .await
     }
 
     /// Deletes the sandbox, if there is one, to make way for another.
@@ -73,7 +79,8 @@ impl Sandboxes {
         if let Some(record) = locked.read().await?
             && let Some(old) = Deployed::of(locked.name(), &record)
         {
-            self.halt_for_rebuild(&old, force, &["it is to be replaced".into()]).await?;
+            self.halt_for_rebuild(&old, force, &["it is to be replaced".into()])
+                .await?;
         }
         self.erase(locked).await
     }
@@ -87,11 +94,18 @@ impl Sandboxes {
     ) -> Result<Change> {
         let sandbox = self.build_first(locked, spec, origin).await?;
         self.announce(&sandbox.name, Outcome::Created.as_str(), &[]);
-        Ok(Change { sandbox, outcome: Outcome::Created, reasons: Vec::new() })
+        Ok(Change {
+            sandbox,
+            outcome: Outcome::Created,
+            reasons: Vec::new(),
+        })
     }
 
     async fn admit_new(&self, options: &Options) -> Result<Spec> {
-        let spec = self.backend.resolve(options, self.settings.default_spec()).await?;
+        let spec = self
+            .backend
+            .resolve(options, self.settings.default_spec())
+            .await?;
         self.backend.check_room()?;
         self.backend.admit(&spec).await?;
         Ok(spec)
@@ -111,8 +125,10 @@ impl Sandboxes {
         };
         let spec = self.backend.resolve(options, base).await?;
         if spec.workspace != record.spec.workspace {
-            return Err(Error::invalid(format!("{name} already has another workspace, and keeps it"))
-                .fix("choose another name, or start afresh with `napbox create --replace`"));
+            return Err(Error::invalid(format!(
+                "{name} already has another workspace, and keeps it"
+            ))
+            .fix("choose another name, or start afresh with `napbox create --replace`"));
         }
         // Only a request that speaks of the image follows a tag that has moved.
         let speaks_of_image = mode == Mode::Declare || options.source().is_some();
@@ -120,14 +136,28 @@ impl Sandboxes {
             Some(instance) if !speaks_of_image => instance.image.clone(),
             _ => self.images.resolve(&spec.source).await?,
         };
-        let fit = if mode == Mode::Update { Fit::Exactly } else { Fit::AtLeast };
-        Ok(Wanted { spec, image, fit, force })
+        let fit = if mode == Mode::Update {
+            Fit::Exactly
+        } else {
+            Fit::AtLeast
+        };
+        Ok(Wanted {
+            spec,
+            image,
+            fit,
+            force,
+        })
     }
 
-    /// Refuses a sandbox of another back end's. By force, one that has stopped there counts as retired.
+    /// Refuses a sandbox of another back end's. By force, one that has stopped there counts as
+    /// retired.
     async fn claim(&self, name: &str, record: Record, force: Force) -> Result<Record> {
-        let Some(sandbox) = Deployed::of(name, &record) else { return Ok(record) };
-        let Err(error) = self.backend.check_is_here(&sandbox).await else { return Ok(record) };
+        let Some(sandbox) = Deployed::of(name, &record) else {
+            return Ok(record);
+        };
+        let Err(error) = self.backend.check_is_here(&sandbox).await else {
+            return Ok(record);
+        };
         let is_elsewhere = error.kind == ErrorKind::Engine;
         if is_elsewhere && force == Force::Yes && !self.backend.is_listening(&sandbox) {
             return Ok(Record::retired(record.spec));
@@ -136,14 +166,22 @@ impl Sandboxes {
     }
 
     /// The damaged one is kept beside the new one, and the sandbox is then retired.
-    async fn replace_damaged_record(&self, locked: &mut LockedRecord, options: &Options) -> Result<Record> {
+    async fn replace_damaged_record(
+        &self,
+        locked: &mut LockedRecord,
+        options: &Options,
+    ) -> Result<Record> {
         let name = locked.name().to_owned();
-        let spec = self.backend.resolve(options, self.settings.default_spec()).await?;
+        let spec = self
+            .backend
+            .resolve(options, self.settings.default_spec())
+            .await?;
         self.backend.admit(&spec).await?;
         self.stop_unrecorded(&name).await?;
         self.remove_instances(&name).await?;
         if let Some(kept) = self.store.keep_damaged(&name).await? {
-            self.notices.warn(format!("the damaged record of {name} is kept as {kept}"));
+            self.notices
+                .warn(format!("the damaged record of {name} is kept as {kept}"));
         }
         let record = Record::retired(spec);
         locked.save(&record).await?;
@@ -151,7 +189,9 @@ impl Sandboxes {
     }
 
     fn warn_of_defaults(&self, options: &Options, old: &Spec, new: &Spec) {
-        let Ok(asked) = options.over(old.clone()) else { return };
+        let Ok(asked) = options.over(old.clone()) else {
+            return;
+        };
         let named = table::differences(old, &asked);
         for table::Difference { flag, .. } in table::differences(old, new) {
             if named.iter().all(|difference| difference.flag != flag) {
@@ -162,7 +202,8 @@ impl Sandboxes {
         }
     }
 
-    /// Changes only the variables, and only if the sandbox still has the instance that it had. This starts nothing.
+    /// Changes only the variables, and only if the sandbox still has the instance that it had. This
+    /// starts nothing.
     pub(super) async fn keep_variables(
         &self,
         name: &str,
@@ -172,8 +213,12 @@ impl Sandboxes {
         let mut locked = self.lock(name).await?;
         let record = locked.read().await?.filter(|record| !record.unsettled);
         let current = record.and_then(|record| Deployed::of(name, &record));
-        let Some(mut sandbox) = current.filter(|sandbox| Some(&*sandbox.instance.id) == instance) else {
-            return Err(Error::new(ErrorKind::NotFound, "it was removed or changed meanwhile"));
+        let Some(mut sandbox) = current.filter(|sandbox| Some(&*sandbox.instance.id) == instance)
+        else {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                "it was removed or changed meanwhile",
+            ));
         };
         sandbox.spec = changes.over(sandbox.spec)?;
         self.reconfigure(&mut locked, &mut sandbox).await?;

@@ -19,7 +19,9 @@ impl Sandboxes {
             Stored::Unfinished | Stored::Damaged(_) => return self.stop_unrecorded(name).await,
             Stored::Whole(record) => record,
         };
-        let Some(sandbox) = Deployed::of(name, &record) else { return Ok(()) };
+        let Some(sandbox) = Deployed::of(name, &record) else {
+            return Ok(());
+        };
         self.backend.halt(&sandbox, When::Now).await?;
         // So that `docker ps` agrees by the time this returns.
         self.backend.stop(&sandbox.instance.id).await
@@ -77,7 +79,8 @@ impl Sandboxes {
         locked.save(&Record::retired(sandbox.spec.clone())).await
     }
 
-    /// Looks at up to `most` sandboxes that seem to have stopped and are past their lifetime, and retires them.
+    /// Looks at up to `most` sandboxes that seem to have stopped and are past their lifetime, and
+    /// retires them.
     pub(crate) async fn retire_expired(&self, most: usize) {
         let mut left = most;
         for name in self.store.list().await.unwrap_or_default() {
@@ -94,18 +97,26 @@ impl Sandboxes {
     }
 
     fn expired(&self, name: &str, stored: Stored) -> Option<Deployed> {
-        let Stored::Whole(record) = stored else { return None };
+        let Stored::Whole(record) = stored else {
+            return None;
+        };
         let sandbox = Deployed::of(name, &record)?;
         (sandbox.instance.has_expired(wall_clock()) && !self.backend.is_listening(&sandbox))
             .then_some(sandbox)
     }
 
     async fn retire_if_expired(&self, name: &str) -> Result<()> {
-        let Some(mut locked) = LockedRecord::try_take(&self.store, name).await? else { return Ok(()) };
-        let Some(sandbox) = self.expired(name, locked.load().await?) else { return Ok(()) };
+        let Some(mut locked) = LockedRecord::try_take(&self.store, name).await? else {
+            return Ok(());
+        };
+        let Some(sandbox) = self.expired(name, locked.load().await?) else {
+            return Ok(());
+        };
         self.backend.check_is_here(&sandbox).await?;
         match self.backend.state(&sandbox.instance.id).await? {
-            RunState::Stopped { .. } | RunState::Gone => self.retire(&mut locked, &sandbox, EXPIRED).await,
+            RunState::Stopped { .. } | RunState::Gone => {
+                self.retire(&mut locked, &sandbox, EXPIRED).await
+            }
             RunState::Running | RunState::Paused => Ok(()),
         }
     }

@@ -32,7 +32,9 @@ impl Sandboxes {
     }
 
     async fn sweep_one(&self, name: &str, instances: &[Listed], log: &mut SweepLog) -> Result<()> {
-        let Some(mut locked) = LockedRecord::try_take(&self.store, name).await? else { return Ok(()) };
+        let Some(mut locked) = LockedRecord::try_take(&self.store, name).await? else {
+            return Ok(());
+        };
         let record = match locked.load().await? {
             Stored::Whole(record) => *record,
             Stored::Damaged(error) => return Err(error),
@@ -42,7 +44,14 @@ impl Sandboxes {
                 if instances.iter().any(|listed| listed.is_running) {
                     return Ok(());
                 }
-                return log.act(Action::Cleared, name, "an unfinished create", locked.delete()).await;
+                return log
+                    .act(
+                        Action::Cleared,
+                        name,
+                        "an unfinished create",
+                        locked.delete(),
+                    )
+                    .await;
             }
         };
         let Some(sandbox) = Deployed::of(name, &record) else {
@@ -50,7 +59,9 @@ impl Sandboxes {
             self.backend.sweep(name, None, log).await?;
             return self.apply_retention(&mut locked, &record, log).await;
         };
-        let current = instances.iter().find(|listed| listed.id == sandbox.instance.id);
+        let current = instances
+            .iter()
+            .find(|listed| listed.id == sandbox.instance.id);
         if current.is_none() {
             match self.backend.check_is_here(&sandbox).await {
                 // It is for a sweep on that engine.
@@ -58,9 +69,11 @@ impl Sandboxes {
                 checked => checked?,
             }
         }
-        self.clear_strays(instances, Some(&sandbox.instance.id), log).await?;
+        self.clear_strays(instances, Some(&sandbox.instance.id), log)
+            .await?;
         self.backend.sweep(name, Some(&sandbox), log).await?;
-        self.apply_deadlines(&mut locked, &sandbox, current, log).await
+        self.apply_deadlines(&mut locked, &sandbox, current, log)
+            .await
     }
 
     async fn clear_strays(
@@ -73,10 +86,20 @@ impl Sandboxes {
             if listed.is_running || Some(&*listed.id) == current {
                 continue;
             }
-            // A proxy is made, and then started, under the lock; so one that was listed before it may be running now.
-            if matches!(self.backend.state(&listed.id).await?, RunState::Stopped { .. }) {
+            // A proxy is made, and then started, under the lock; so one that was listed before it
+            // may be running now.
+            if matches!(
+                self.backend.state(&listed.id).await?,
+                RunState::Stopped { .. }
+            ) {
                 let remove = self.backend.remove(&listed.id);
-                log.act(Action::Cleared, &listed.name, "a container that no record names", remove).await?;
+                log.act(
+                    Action::Cleared,
+                    &listed.name,
+                    "a container that no record names",
+                    remove,
+                )
+                .await?;
             }
         }
         Ok(())
@@ -93,8 +116,13 @@ impl Sandboxes {
             Some(Span(retention)) => Some(retention),
             None => self.settings.workspace_retention.duration(),
         };
-        let of_temporary = self.store.is_temporary(&name).then_some(TEMPORARY_RETENTION);
-        let Some(retention) = chosen.into_iter().chain(of_temporary).min() else { return Ok(()) };
+        let of_temporary = self
+            .store
+            .is_temporary(&name)
+            .then_some(TEMPORARY_RETENTION);
+        let Some(retention) = chosen.into_iter().chain(of_temporary).min() else {
+            return Ok(());
+        };
         if self.store.age(&name).is_none_or(|age| age < retention) {
             return Ok(());
         }
@@ -135,12 +163,20 @@ impl Sandboxes {
             RunState::Stopped { .. } if has_expired => EXPIRED,
             _ => return Ok(()),
         };
-        log.act(Action::Retired, &sandbox.name, reason, self.retire(locked, sandbox, reason)).await
+        log.act(
+            Action::Retired,
+            &sandbox.name,
+            reason,
+            self.retire(locked, sandbox, reason),
+        )
+        .await
     }
 
     /// For a sandbox that does not stop itself. Returns whether it was stopped.
     async fn stop_if_due(&self, sandbox: &Deployed, log: &mut SweepLog) -> Result<bool> {
-        let Some(status) = self.link(sandbox).status().await? else { return Ok(false) };
+        let Some(status) = self.link(sandbox).status().await? else {
+            return Ok(false);
+        };
         let is_due = [status.idle_left, status.lifetime_left].contains(&Some(Duration::ZERO));
         if status.busy || !is_due {
             return Ok(false);
@@ -149,8 +185,18 @@ impl Sandboxes {
         if !log.options.dry_run && self.backend.halt(sandbox, When::Due).await?.is_some() {
             return Ok(false);
         }
-        let reason = if sandbox.instance.has_expired(wall_clock()) { EXPIRED } else { "idle" };
-        log.act(Action::Stopped, &sandbox.name, reason, self.backend.stop(&sandbox.instance.id)).await?;
+        let reason = if sandbox.instance.has_expired(wall_clock()) {
+            EXPIRED
+        } else {
+            "idle"
+        };
+        log.act(
+            Action::Stopped,
+            &sandbox.name,
+            reason,
+            self.backend.stop(&sandbox.instance.id),
+        )
+        .await?;
         Ok(true)
     }
 }

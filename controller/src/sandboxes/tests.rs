@@ -44,11 +44,29 @@ enum Call {
 
 const STARTS: [Start; 8] = {
     use Start::*;
-    [Absent, Running, Busy, Stopped, Expired, Removed, Retired, OldProtocol]
+    [
+        Absent,
+        Running,
+        Busy,
+        Stopped,
+        Expired,
+        Removed,
+        Retired,
+        OldProtocol,
+    ]
 };
 const CALLS: [Call; 8] = {
     use Call::*;
-    [Reuse, Adjust, Rebuild, ForceRebuild, Replace, Stop, Remove, Sweep]
+    [
+        Reuse,
+        Adjust,
+        Rebuild,
+        ForceRebuild,
+        Replace,
+        Stop,
+        Remove,
+        Sweep,
+    ]
 };
 
 struct Case {
@@ -71,7 +89,12 @@ impl Case {
             notices: Notices::default(),
             account: Account::default(),
         };
-        let case = Self { fake, sandboxes, start, call };
+        let case = Self {
+            fake,
+            sandboxes,
+            start,
+            call,
+        };
         if start != Start::Absent {
             case.make(Call::Reuse).await.unwrap();
             case.put_in_start_state();
@@ -111,9 +134,16 @@ impl Case {
 
     async fn make(&self, call: Call) -> Result<()> {
         let sandboxes = &self.sandboxes;
-        let create =
-            async |options, force| sandboxes.reconcile(NAME, &options, Mode::Declare, force).await.map(drop);
-        let larger = Options::new().memory(Size::gib(1)).env("A", "1").install("pip:six".parse().unwrap());
+        let create = async |options, force| {
+            sandboxes
+                .reconcile(NAME, &options, Mode::Declare, force)
+                .await
+                .map(drop)
+        };
+        let larger = Options::new()
+            .memory(Size::gib(1))
+            .env("A", "1")
+            .install("pip:six".parse().unwrap());
         match call {
             Call::Reuse => create(Options::new(), Force::No).await,
             Call::Adjust => create(larger, Force::No).await,
@@ -134,7 +164,11 @@ impl Case {
     }
 
     fn record(&self) -> Option<Record> {
-        self.fake.world().records.get(NAME).map(|kept| kept.record.clone())
+        self.fake
+            .world()
+            .records
+            .get(NAME)
+            .map(|kept| kept.record.clone())
     }
 
     /// What holds at every moment.
@@ -142,12 +176,24 @@ impl Case {
         let world = self.fake.world();
         assert!(world.locks.is_empty(), "a lock is still held: {context}");
         if self.start != Start::Absent && !matches!(self.call, Call::Replace | Call::Remove) {
-            assert_eq!(world.files.get(NAME).map(String::as_str), Some(WORK), "{context}");
+            assert_eq!(
+                world.files.get(NAME).map(String::as_str),
+                Some(WORK),
+                "{context}"
+            );
         }
-        if self.start == Start::Busy && !matches!(self.call, Call::ForceRebuild | Call::Stop | Call::Remove) {
-            assert!(world.instances.values().any(|instance| instance.is_busy), "work was cut off: {context}");
+        if self.start == Start::Busy
+            && !matches!(self.call, Call::ForceRebuild | Call::Stop | Call::Remove)
+        {
+            assert!(
+                world.instances.values().any(|instance| instance.is_busy),
+                "work was cut off: {context}"
+            );
         }
-        let recorded = world.records.get(NAME).and_then(|kept| kept.record.instance.as_ref());
+        let recorded = world
+            .records
+            .get(NAME)
+            .and_then(|kept| kept.record.instance.as_ref());
         for (id, instance) in &world.instances {
             let is_recorded = recorded.is_some_and(|recorded| recorded.id == *id);
             assert!(
@@ -165,14 +211,21 @@ impl Case {
         assert!(!record.unsettled, "{context}");
         assert_eq!(instance.settings.as_ref(), Some(&record.spec), "{context}");
         assert_eq!(instance.memory_limit, record.spec.memory, "{context}");
-        assert_eq!(instance.installs, Fake::installs_of(&record.spec), "{context}");
+        assert_eq!(
+            instance.installs,
+            Fake::installs_of(&record.spec),
+            "{context}"
+        );
     }
 
     async fn fail_and_mend(&self, fault: Fault, next: Call) {
         self.set_fault(Some(fault));
         let result = self.make(self.call).await;
         let steps = self.fake.world().steps.clone();
-        let context = format!("{:?} from {:?}, {fault:?} in {steps:?}, then {next:?}", self.call, self.start);
+        let context = format!(
+            "{:?} from {:?}, {fault:?} in {steps:?}, then {next:?}",
+            self.call, self.start
+        );
         self.check_nothing_is_lost(&context);
         if result.is_ok() && !matches!(self.call, Call::Stop | Call::Remove | Call::Sweep) {
             self.check_it_is_as_recorded(&context);
@@ -185,34 +238,51 @@ impl Case {
             self.check_it_is_as_recorded(&context);
             self.make(Call::Sweep).await.expect(&context);
         }
-        let recorded =
-            Vec::from_iter(self.record().and_then(|record| record.instance).map(|instance| instance.id));
+        let recorded = Vec::from_iter(
+            self.record()
+                .and_then(|record| record.instance)
+                .map(|instance| instance.id),
+        );
         let world = self.fake.world();
         assert_eq!(
             world.instances.keys().cloned().collect::<Vec<_>>(),
             recorded,
             "debris is left: {context}"
         );
-        assert_eq!(world.files.len(), world.records.len(), "files are left: {context}");
+        assert_eq!(
+            world.files.len(),
+            world.records.len(),
+            "files are left: {context}"
+        );
     }
 }
 
 #[tokio::test]
 async fn whichever_step_fails_nothing_is_lost_and_the_next_call_mends_it() {
     let mut cases = 0;
-    for (start, call) in STARTS.into_iter().flat_map(|start| CALLS.map(|call| (start, call))) {
+    for (start, call) in STARTS
+        .into_iter()
+        .flat_map(|start| CALLS.map(|call| (start, call)))
+    {
         let undisturbed = Case::new(start, call).await;
         let is_refused = match start {
             Start::Absent => matches!(call, Call::Stop | Call::Remove),
             Start::Busy => matches!(call, Call::Rebuild | Call::Replace),
             _ => false,
         };
-        assert_eq!(undisturbed.make(call).await.is_err(), is_refused, "{call:?} from {start:?}");
+        assert_eq!(
+            undisturbed.make(call).await.is_err(),
+            is_refused,
+            "{call:?} from {start:?}"
+        );
         let steps = undisturbed.fake.world().steps.len();
         for step in 0..=steps {
             for kind in [FaultKind::Refused, FaultKind::AnswerLost, FaultKind::Killed] {
                 for next in [Call::Reuse, Call::Adjust, Call::Sweep] {
-                    Case::new(start, call).await.fail_and_mend(Fault { step, kind }, next).await;
+                    Case::new(start, call)
+                        .await
+                        .fail_and_mend(Fault { step, kind }, next)
+                        .await;
                     cases += 1;
                 }
             }

@@ -41,10 +41,20 @@ impl Caller {
     fn new(tenant: Arc<Tenant>) -> Self {
         let account = tenant.budget.open_account();
         let warnings = Warnings::default();
-        let fleet = tenant.fleet.for_request(account.clone(), warnings.listener());
-        let service =
-            Guarded { inner: Local(fleet), policy: tenant.policy.clone(), quota: tenant.quota.clone() };
-        Self { tenant, service, account, warnings }
+        let fleet = tenant
+            .fleet
+            .for_request(account.clone(), warnings.listener());
+        let service = Guarded {
+            inner: Local(fleet),
+            policy: tenant.policy.clone(),
+            quota: tenant.quota.clone(),
+        };
+        Self {
+            tenant,
+            service,
+            account,
+            warnings,
+        }
     }
 
     /// Past the guard, for isol8's sessions.
@@ -74,7 +84,11 @@ pub async fn authenticate(
     mut request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let header = request.headers().get(AUTHORIZATION).ok_or_else(no_key)?.as_bytes();
+    let header = request
+        .headers()
+        .get(AUTHORIZATION)
+        .ok_or_else(no_key)?
+        .as_bytes();
     let key = match header.split_at_checked("bearer ".len()) {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key,
         _ => header,

@@ -20,7 +20,10 @@ use crate::{
 const ARCHIVE_BUFFERS: usize = 8 << 20;
 
 pub fn routes() -> Api {
-    Api::new().routes(routes!(list, import)).routes(routes!(take, discard)).routes(routes!(export))
+    Api::new()
+        .routes(routes!(list, import))
+        .routes(routes!(take, discard))
+        .routes(routes!(export))
 }
 
 /// List the checkpoints.
@@ -37,7 +40,11 @@ async fn list(caller: Caller) -> Answer<Json<Vec<Checkpoint>>> {
     put, path = "/v1/checkpoints/{tag}", params(("tag" = String, Path)), request_body = Named,
     responses((status = 200, description = "The checkpoint", body = Checkpoint)),
 )]
-async fn take(caller: Caller, Path(tag): Path<String>, Body(named): Body<Named>) -> Answer<Json<Checkpoint>> {
+async fn take(
+    caller: Caller,
+    Path(tag): Path<String>,
+    Body(named): Body<Named>,
+) -> Answer<Json<Checkpoint>> {
     Ok(Json(caller.service.checkpoint(&named.sandbox, &tag).await?))
 }
 
@@ -80,5 +87,10 @@ async fn import(
     body: axum::body::Body,
 ) -> Answer<Json<Checkpoint>> {
     caller.account.charge(ARCHIVE_BUFFERS).await?;
-    Ok(Json(caller.service.import(body_chunks(body), tag.as_deref()).await?))
+    Ok(Json(
+        caller
+            .service
+            .import(body_chunks(body), tag.as_deref())
+            .await?,
+    ))
 }

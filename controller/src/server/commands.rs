@@ -1,5 +1,5 @@
-//! `/v1`: commands and runs. A client that disconnects cancels what it was waiting for, unless that is
-//! detached.
+//! `/v1`: commands and runs. A client that disconnects cancels what it was waiting for, unless that
+//! is detached.
 
 use std::sync::Arc;
 
@@ -49,13 +49,25 @@ struct Finished {
 
 async fn finished(caller: &Caller, mut execution: Box<dyn Execution>) -> Answer<Response> {
     let output = execution.collect().await?;
-    let ran = Ran { output, fetched: execution.finish().await? };
-    Ok(json_answer(Finished { ran, warnings: caller.warnings.take() }, &caller.account))
+    let ran = Ran {
+        output,
+        fetched: execution.finish().await?,
+    };
+    Ok(json_answer(
+        Finished {
+            ran,
+            warnings: caller.warnings.take(),
+        },
+        &caller.account,
+    ))
 }
 
 /// Only a stream learns where to write the input.
 fn closed(request: ExecRequest) -> ExecRequest {
-    ExecRequest { open_stdin: false, ..request }
+    ExecRequest {
+        open_stdin: false,
+        ..request
+    }
 }
 
 /// Run a command to its end. A status other than 0 is a result, not an error.
@@ -68,7 +80,10 @@ async fn exec(
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
 ) -> Answer<Response> {
-    let execution = caller.service.spawn(&name, closed(request).into_command()?).await?;
+    let execution = caller
+        .service
+        .spawn(&name, closed(request).into_command()?)
+        .await?;
     finished(&caller, execution).await
 }
 
@@ -87,7 +102,12 @@ async fn exec_stream(
     let command = request.into_command()?;
     let takes_input = command.launch.stdin;
     let execution = caller.service.spawn(&name, command).await?;
-    Ok(EventStream { caller, encoder, takes_input }.respond(execution))
+    Ok(EventStream {
+        caller,
+        encoder,
+        takes_input,
+    }
+    .respond(execution))
 }
 
 /// Start a command that nobody has to read.
@@ -100,8 +120,14 @@ async fn detach(
     Path(name): Path<String>,
     Body(request): Body<ExecRequest>,
 ) -> Answer<Json<Detached>> {
-    let id = caller.service.detach(&name, request.into_command()?).await?;
-    Ok(Json(Detached { id, warnings: caller.warnings.take() }))
+    let id = caller
+        .service
+        .detach(&name, request.into_command()?)
+        .await?;
+    Ok(Json(Detached {
+        id,
+        warnings: caller.warnings.take(),
+    }))
 }
 
 /// List the commands that run, and the latest that ended unattended.
@@ -136,9 +162,17 @@ async fn logs(
 ) -> Answer<Response> {
     let offset = reading.offset.unwrap_or(0);
     let follow = reading.follow.unwrap_or(false);
-    let execution = caller.service.logs(&name, service::Reading { id, offset, follow }).await?;
+    let execution = caller
+        .service
+        .logs(&name, service::Reading { id, offset, follow })
+        .await?;
     let encoder = Encoder::new(reading.encoding, offset);
-    Ok(EventStream { caller, encoder, takes_input: execution.has_terminal() }.respond(execution))
+    Ok(EventStream {
+        caller,
+        encoder,
+        takes_input: execution.has_terminal(),
+    }
+    .respond(execution))
 }
 
 /// Wait for a command to end.
@@ -181,9 +215,15 @@ async fn kill(
 )]
 async fn run(caller: Caller, Body(request): Body<RunRequest>) -> Answer<Response> {
     if request.pauses {
-        return Err(Error::invalid("only a stream can pause").fix("use /v1/run/stream").into());
+        return Err(Error::invalid("only a stream can pause")
+            .fix("use /v1/run/stream")
+            .into());
     }
-    let run = RunRequest { exec: closed(request.exec), ..request }.into_run()?;
+    let run = RunRequest {
+        exec: closed(request.exec),
+        ..request
+    }
+    .into_run()?;
     let execution = caller.service.start(run).await?;
     finished(&caller, execution).await
 }
@@ -198,7 +238,11 @@ async fn run_stream(caller: Caller, Body(request): Body<RunRequest>) -> Answer<R
     let pauses = request.pauses;
     let mut run = request.into_run()?;
     let service = caller.service.clone();
-    let stream = EventStream { caller, encoder, takes_input: run.command.launch.stdin };
+    let stream = EventStream {
+        caller,
+        encoder,
+        takes_input: run.command.launch.stdin,
+    };
     if !pauses {
         return Ok(stream.respond(service.start(run).await?));
     }
@@ -242,7 +286,12 @@ async fn input(
     body: axum::body::Body,
 ) -> Answer<StatusCode> {
     let ended = || Error::new(ErrorKind::NotFound, "that input has ended");
-    let slot = caller.tenant.inputs().get(&token).cloned().ok_or_else(ended)?;
+    let slot = caller
+        .tenant
+        .inputs()
+        .get(&token)
+        .cloned()
+        .ok_or_else(ended)?;
     let mut slot = slot.lock().await;
     let input = slot.as_mut().ok_or_else(ended)?;
     if let Some((rows, columns)) = writing.rows.zip(writing.columns) {

@@ -30,15 +30,18 @@ use tokio_util::task::TaskTracker;
 use super::http::Failure;
 use crate::{CancellationToken, Error, ErrorKind, Result};
 
-/// How long a request's head may take, and so how long a connection may lie idle. The clients drop theirs sooner.
+/// How long a request's head may take, and so how long a connection may lie idle. The clients drop
+/// theirs sooner.
 const HEAD_WITHIN: Duration = Duration::from_secs(75);
 /// How long a connection is kept that has shown no key.
 const KEY_WITHIN: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 32 << 10;
-/// Past this many connections that have shown no key, the oldest is closed once it has had its chance.
+/// Past this many connections that have shown no key, the oldest is closed once it has had its
+/// chance.
 const MAX_STRANGERS: usize = 192;
 const STRANGERS_CHANCE: Duration = Duration::from_millis(250);
-/// A connection keeps the buffer that its largest request needed, so after one of this size it is closed.
+/// A connection keeps the buffer that its largest request needed, so after one of this size it is
+/// closed.
 const LARGE_BODY: u64 = 64 << 10;
 
 struct Stranger {
@@ -59,8 +62,9 @@ impl Strangers {
     fn make_room(&self) -> bool {
         let mut all = self.all();
         if all.len() >= MAX_STRANGERS
-            && let Some(oldest) =
-                all.first_entry().filter(|oldest| oldest.get().since.elapsed() >= STRANGERS_CHANCE)
+            && let Some(oldest) = all
+                .first_entry()
+                .filter(|oldest| oldest.get().since.elapsed() >= STRANGERS_CHANCE)
         {
             oldest.remove().close.cancel();
         }
@@ -82,7 +86,11 @@ impl Peer {
         let mut place = self.place.lock().unwrap_or_else(PoisonError::into_inner);
         if place.is_none() {
             let full = |_| {
-                Error::new(ErrorKind::TooManyRequests, "this key has too many connections").fix("close some")
+                Error::new(
+                    ErrorKind::TooManyRequests,
+                    "this key has too many connections",
+                )
+                .fix("close some")
             };
             *place = Some(places.clone().try_acquire_owned().map_err(full)?);
             self.strangers.all().remove(&self.number);
@@ -96,13 +104,25 @@ pub async fn serve(mut listener: impl Listener, router: Router, stop: Cancellati
     let strangers = Strangers::default();
     let connections = TaskTracker::new();
     for number in 0.. {
-        let Some((stream, _)) = stop.run_until_cancelled(listener.accept()).await else { break };
+        let Some((stream, _)) = stop.run_until_cancelled(listener.accept()).await else {
+            break;
+        };
         while !strangers.make_room() {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         let close = CancellationToken::new();
-        strangers.all().insert(number, Stranger { since: Instant::now(), close: close.clone() });
-        let peer = Peer { number, strangers: strangers.clone(), place: Arc::default() };
+        strangers.all().insert(
+            number,
+            Stranger {
+                since: Instant::now(),
+                close: close.clone(),
+            },
+        );
+        let peer = Peer {
+            number,
+            strangers: strangers.clone(),
+            place: Arc::default(),
+        };
         let serving = serve_one(stream, router.clone(), peer.clone(), stop.clone());
         connections.spawn(async move {
             close.run_until_cancelled(serving).await;
@@ -131,7 +151,11 @@ async fn serve_one(
     };
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer.clone());
-        let is_large = request.body().size_hint().exact().is_none_or(|length| length > LARGE_BODY);
+        let is_large = request
+            .body()
+            .size_hint()
+            .exact()
+            .is_none_or(|length| length > LARGE_BODY);
         let answer = (head_size(&request) <= MAX_HEAD).then(|| router.call(request));
         async move {
             let Some(answer) = answer else {
@@ -140,11 +164,19 @@ async fn serve_one(
                     Failure(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, error).into_response(),
                 ));
             };
-            answer.await.map(|response| if is_large { closing(response) } else { response })
+            answer.await.map(|response| {
+                if is_large {
+                    closing(response)
+                } else {
+                    response
+                }
+            })
         }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_WITHIN);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     let grace = tokio::select! {
         _ = connection.as_mut() => return,
@@ -157,11 +189,20 @@ async fn serve_one(
 }
 
 fn head_size(request: &Request<Incoming>) -> usize {
-    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
-    headers.sum::<usize>() + request.uri().path_and_query().map_or(0, |target| target.as_str().len())
+    let headers = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
+    headers.sum::<usize>()
+        + request
+            .uri()
+            .path_and_query()
+            .map_or(0, |target| target.as_str().len())
 }
 
 fn closing(mut response: Response) -> Response {
-    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+        .headers_mut()
+        .insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }

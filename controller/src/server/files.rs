@@ -39,17 +39,25 @@ struct At {
 }
 
 /// Someone who writes 755 means octal, and would otherwise get a file that its owner cannot read.
-fn permission_bits<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+fn permission_bits<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<u32>, D::Error> {
     match u32::deserialize(deserializer)? {
         mode @ ..=0o777 => Ok(Some(mode)),
-        _ => Err(serde::de::Error::custom("it is decimal, and at most 511; write 493 for octal 755")),
+        _ => Err(serde::de::Error::custom(
+            "it is decimal, and at most 511; write 493 for octal 755",
+        )),
     }
 }
 
 impl Caller {
     /// Those of a sandbox, or of a run that is paused.
     async fn files(&self, name: &str) -> Result<Files> {
-        let paused = self.tenant.paused_runs().get(name).map(|run| run.files.clone());
+        let paused = self
+            .tenant
+            .paused_runs()
+            .get(name)
+            .map(|run| run.files.clone());
         match paused {
             Some(files) => Ok(self.tenant.quota.guard_files(files)),
             None => self.service.files(name).await,
@@ -63,14 +71,19 @@ impl Caller {
         action: Action,
         input: Option<Chunks>,
     ) -> Answer<StatusCode> {
-        self.files(name).await?.call(operation(at.path, action), input).await?;
+        self.files(name)
+            .await?
+            .call(operation(at.path, action), input)
+            .await?;
         Ok(StatusCode::NO_CONTENT)
     }
 
     /// For a stream of this `length`, if that is known.
     async fn charge_buffers(&self, length: Option<u64>) -> Result<()> {
         let bytes = length.unwrap_or(BUFFERS).min(BUFFERS);
-        self.account.charge(usize::try_from(bytes).unwrap_or(usize::MAX)).await
+        self.account
+            .charge(usize::try_from(bytes).unwrap_or(usize::MAX))
+            .await
     }
 }
 
@@ -93,18 +106,29 @@ async fn read(
     Query(reading): Query<Reading>,
 ) -> Answer<Response> {
     let offset = reading.offset.unwrap_or(0);
-    let mut outcome =
-        caller.files(&name).await?.call(operation(at.path, Action::Read { offset }), None).await?;
+    let mut outcome = caller
+        .files(&name)
+        .await?
+        .call(operation(at.path, Action::Read { offset }), None)
+        .await?;
     let length = outcome.entry()?.size.saturating_sub(offset);
     caller.charge_buffers(Some(length)).await?;
     let mut chunks = outcome.into_output()?;
     // Files in /proc and /sys are small, and not of the size that they claim.
-    let Some(first) = chunks.try_next().await? else { return Ok(download(Body::empty())) };
-    let Some(second) = chunks.try_next().await? else { return Ok(download(first.into())) };
+    let Some(first) = chunks.try_next().await? else {
+        return Ok(download(Body::empty()));
+    };
+    let Some(second) = chunks.try_next().await? else {
+        return Ok(download(first.into()));
+    };
     let is_sized = length >= (first.len() + second.len()) as u64;
-    let mut response = download(Body::from_stream(stream::iter([Ok(first), Ok(second)]).chain(chunks)));
+    let mut response = download(Body::from_stream(
+        stream::iter([Ok(first), Ok(second)]).chain(chunks),
+    ));
     if is_sized {
-        response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+        response
+            .headers_mut()
+            .insert(header::CONTENT_LENGTH, length.into());
     }
     Ok(response)
 }
@@ -120,8 +144,8 @@ struct Writing {
     symlink: Option<String>,
 }
 
-/// Upload a file, making missing folders. It replaces an old one only once it is whole, and may be as
-/// large as the sandbox's disk limit leaves room for.
+/// Upload a file, making missing folders. It replaces an old one only once it is whole, and may be
+/// as large as the sandbox's disk limit leaves room for.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{name}/files", params(("name" = String, Path, example = "job"), At, Writing),
     request_body(content_type = "application/octet-stream"),
@@ -137,12 +161,20 @@ async fn write(
 ) -> Answer<StatusCode> {
     if let Some(target) = writing.symlink {
         let target = std::path::Path::new(&target).into();
-        return caller.change_files(&name, at, Action::Symlink { target }, None).await;
+        return caller
+            .change_files(&name, at, Action::Symlink { target }, None)
+            .await;
     }
     let length = announced_length(&headers);
     caller.charge_buffers(length).await?;
-    let action = Action::Write { mode: writing.mode, length, exclusive: false };
-    caller.change_files(&name, at, action, Some(body_chunks(body))).await
+    let action = Action::Write {
+        mode: writing.mode,
+        length,
+        exclusive: false,
+    };
+    caller
+        .change_files(&name, at, action, Some(body_chunks(body)))
+        .await
 }
 
 /// Remove a file, a symlink or a whole folder.
@@ -150,7 +182,11 @@ async fn write(
     delete, path = "/v1/sandboxes/{name}/files", operation_id = "remove_file",
     params(("name" = String, Path, example = "job"), At), responses((status = 204, description = "It is gone")),
 )]
-async fn remove(caller: Caller, Path(name): Path<String>, Query(at): Query<At>) -> Answer<StatusCode> {
+async fn remove(
+    caller: Caller,
+    Path(name): Path<String>,
+    Query(at): Query<At>,
+) -> Answer<StatusCode> {
     caller.change_files(&name, at, Action::Remove, None).await
 }
 
@@ -159,7 +195,8 @@ async fn remove(caller: Caller, Path(name): Path<String>, Query(at): Query<At>) 
 struct Listing {
     /// List what the folders hold too.
     recursive: Option<bool>,
-    /// List what matches, such as `**/*.py`. A name that starts with a dot is matched only by a dot.
+    /// List what matches, such as `**/*.py`. A name that starts with a dot is matched only by a
+    /// dot.
     glob: Option<String>,
 }
 
@@ -175,8 +212,15 @@ async fn list(
     Query(at): Query<At>,
     Query(listing): Query<Listing>,
 ) -> Answer<Response> {
-    let action = Action::List { glob: listing.glob, recursive: listing.recursive.unwrap_or(false) };
-    let entries = caller.files(&name).await?.entries(at.path.as_ref(), action).await?;
+    let action = Action::List {
+        glob: listing.glob,
+        recursive: listing.recursive.unwrap_or(false),
+    };
+    let entries = caller
+        .files(&name)
+        .await?
+        .entries(at.path.as_ref(), action)
+        .await?;
     Ok(json_answer(entries, &caller.account))
 }
 
@@ -200,7 +244,9 @@ async fn mkdir(
     Query(at): Query<At>,
     Query(Making { mode }): Query<Making>,
 ) -> Answer<StatusCode> {
-    caller.change_files(&name, at, Action::MakeFolder { mode }, None).await
+    caller
+        .change_files(&name, at, Action::MakeFolder { mode }, None)
+        .await
 }
 
 /// Say what a path is, following symlinks.
@@ -208,7 +254,11 @@ async fn mkdir(
     get, path = "/v1/sandboxes/{name}/stat", params(("name" = String, Path, example = "job"), At),
     responses((status = 200, description = "What it is", body = Entry)),
 )]
-async fn stat(caller: Caller, Path(name): Path<String>, Query(at): Query<At>) -> Answer<Json<Entry>> {
+async fn stat(
+    caller: Caller,
+    Path(name): Path<String>,
+    Query(at): Query<At>,
+) -> Answer<Json<Entry>> {
     Ok(Json(caller.files(&name).await?.stat(at.path).await?))
 }
 
@@ -243,7 +293,8 @@ struct Packing {
     sparse: Option<bool>,
 }
 
-/// Download a file or a tree as a tar archive, in which it has its own name, or `.` if the path ends in `/.`.
+/// Download a file or a tree as a tar archive, in which it has its own name, or `.` if the path
+/// ends in `/.`.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{name}/archive", params(("name" = String, Path, example = "job"), At, Packing),
     responses((status = 200, description = "The archive", content_type = "application/octet-stream")),
@@ -255,16 +306,24 @@ async fn pack(
     Query(packing): Query<Packing>,
 ) -> Answer<Response> {
     caller.charge_buffers(None).await?;
-    let action = Action::Pack { glob: packing.glob, sparse: packing.sparse.unwrap_or(false) };
-    let archive = caller.files(&name).await?.call(operation(at.path, action), None).await?.into_output()?;
+    let action = Action::Pack {
+        glob: packing.glob,
+        sparse: packing.sparse.unwrap_or(false),
+    };
+    let archive = caller
+        .files(&name)
+        .await?
+        .call(operation(at.path, action), None)
+        .await?
+        .into_output()?;
     Ok(download(Body::from_stream(archive)).into_response())
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Unpacking {
-    /// The archive's one top name. It is then placed as by `cp -a`: in the path if that is a folder or
-    /// ends in `/`, and otherwise as the path.
+    /// The archive's one top name. It is then placed as by `cp -a`: in the path if that is a folder
+    /// or ends in `/`, and otherwise as the path.
     top: Option<String>,
 }
 
@@ -283,5 +342,7 @@ async fn unpack(
 ) -> Answer<StatusCode> {
     caller.charge_buffers(None).await?;
     let top = top.map(|top| std::path::PathBuf::from(top).into());
-    caller.change_files(&name, at, Action::Unpack { top }, Some(body_chunks(body))).await
+    caller
+        .change_files(&name, at, Action::Unpack { top }, Some(body_chunks(body)))
+        .await
 }

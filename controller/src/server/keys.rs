@@ -1,4 +1,5 @@
-//! Reading the keys that a server accepts. No message here quotes a word of them, as any might be the secret.
+//! Reading the keys that a server accepts. No message here quotes a word of them, as any might be
+//! the secret.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -14,26 +15,43 @@ struct Entry<'a> {
 
 impl Entry<'_> {
     fn could_be_a_heading(&self) -> bool {
-        let is_a_word = self.key.len() < PLAINLY_A_KEY && !self.key.contains(|c: char| c.is_ascii_digit());
+        let is_a_word =
+            self.key.len() < PLAINLY_A_KEY && !self.key.contains(|c: char| c.is_ascii_digit());
         self.name.is_none() && (is_a_word || self.key.starts_with('['))
     }
 }
 
 fn unclear(problem: &str) -> Error {
-    Error::invalid(problem).fix("write `NAME: KEY`, with the colon and a space, and `#` before a comment")
+    Error::invalid(problem)
+        .fix("write `NAME: KEY`, with the colon and a space, and `#` before a comment")
 }
 
-/// Each key with its name. A key without one is named by its digest, so a name is what lets a key be changed.
+/// Each key with its name. A key without one is named by its digest, so a name is what lets a key
+/// be changed.
 pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<String, String>> {
     let mut named = BTreeMap::new();
     for key in keys {
-        add(&mut named, &Entry { name: None, key: key.trim() }).map_err(|error| located(error, "--key"))?;
+        add(
+            &mut named,
+            &Entry {
+                name: None,
+                key: key.trim(),
+            },
+        )
+        .map_err(|error| located(error, "--key"))?;
     }
     if let Some(path) = file {
         let text = fs::read_to_string(path).doing("read", path)?;
-        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        let lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .flat_map(|line| line.split('\r'));
         let entries: Vec<_> = lines.map(parse).collect();
-        let has_secrets = entries.iter().flatten().flatten().any(|entry| looks_secret(entry.key));
+        let has_secrets = entries
+            .iter()
+            .flatten()
+            .flatten()
+            .any(|entry| looks_secret(entry.key));
         for (index, entry) in entries.into_iter().enumerate() {
             let added = entry.and_then(|entry| match entry {
                 Some(entry) if has_secrets && entry.could_be_a_heading() => {
@@ -42,11 +60,15 @@ pub fn named_keys(keys: &[String], file: Option<&Path>) -> Result<BTreeMap<Strin
                 Some(entry) => add(&mut named, &entry),
                 None => Ok(()),
             });
-            added.map_err(|error| located(error, &format!("{}, line {}", path.display(), index + 1)))?;
+            added.map_err(|error| {
+                located(error, &format!("{}, line {}", path.display(), index + 1))
+            })?;
         }
     }
     if named.is_empty() {
-        return Err(Error::invalid("a server needs a key").fix("give --key, NAPBOX_KEY or --key-file"));
+        return Err(
+            Error::invalid("a server needs a key").fix("give --key, NAPBOX_KEY or --key-file")
+        );
     }
     Ok(named)
 }
@@ -58,16 +80,23 @@ fn located(mut error: Error, place: &str) -> Error {
 
 fn add(named: &mut BTreeMap<String, String>, entry: &Entry<'_>) -> Result<()> {
     if entry.key.is_empty() || !entry.key.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(Error::invalid("the key is empty, or holds a space or a character that is not ASCII")
-            .fix("make one with `openssl rand -hex 24`"));
+        return Err(Error::invalid(
+            "the key is empty, or holds a space or a character that is not ASCII",
+        )
+        .fix("make one with `openssl rand -hex 24`"));
     }
-    let name = entry.name.map_or_else(|| format!("key-{}", digest([entry.key])), String::from);
+    let name = entry
+        .name
+        .map_or_else(|| format!("key-{}", digest([entry.key])), String::from);
     // The message must not repeat the word, which may be a key that was put in the wrong place.
     if let Err(mut error) = check_name(&name) {
         error.message = "its first word is not a valid name".into();
         return Err(error);
     }
-    if named.insert(entry.key.into(), name.clone()).is_some_and(|other| other != name) {
+    if named
+        .insert(entry.key.into(), name.clone())
+        .is_some_and(|other| other != name)
+    {
         return Err(Error::invalid("the key is listed under another name too").fix("keep one"));
     }
     Ok(())
@@ -75,14 +104,21 @@ fn add(named: &mut BTreeMap<String, String>, entry: &Entry<'_>) -> Result<()> {
 
 /// `KEY`, `NAME KEY` or `NAME: KEY`. A word that starts with `#` begins a comment.
 fn parse(line: &str) -> Result<Option<Entry<'_>>> {
-    let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+    let words: Vec<&str> = line
+        .split_whitespace()
+        .take_while(|word| !word.starts_with('#'))
+        .collect();
     let has_comment = words.len() < line.split_whitespace().count();
     let refuse = |problem: &str| Err(unclear(problem));
     let is_quoted = |word: &str| {
-        word.len() > 1 && ['"', '\''].iter().any(|quote| word.starts_with(*quote) && word.ends_with(*quote))
+        word.len() > 1
+            && ['"', '\'']
+                .iter()
+                .any(|quote| word.starts_with(*quote) && word.ends_with(*quote))
     };
     let joins_two = |word: &str| {
-        word.split_once([':', '=']).is_some_and(|(name, key)| !looks_secret(name) && looks_secret(key))
+        word.split_once([':', '='])
+            .is_some_and(|(name, key)| !looks_secret(name) && looks_secret(key))
     };
     match words[..] {
         [] => Ok(None),
@@ -92,13 +128,23 @@ fn parse(line: &str) -> Result<Option<Entry<'_>>> {
         }
         [.., key] if is_quoted(key) => refuse("the quotes could be part of the key"),
         [word] if joins_two(word) => refuse("it could be a key, or a name joined to one"),
-        [name, key] if looks_secret(name) && !looks_secret(key) => refuse("its first word could be the key"),
+        [name, key] if looks_secret(name) && !looks_secret(key) => {
+            refuse("its first word could be the key")
+        }
         [key] => Ok(Some(Entry { name: None, key })),
-        [name, key] if name.ends_with(':') => Ok(Some(Entry { name: name.strip_suffix(':'), key })),
-        [name, key] if looks_secret(name) || (key.len() < name.len() && key.len() < PLAINLY_A_KEY) => {
+        [name, key] if name.ends_with(':') => Ok(Some(Entry {
+            name: name.strip_suffix(':'),
+            key,
+        })),
+        [name, key]
+            if looks_secret(name) || (key.len() < name.len() && key.len() < PLAINLY_A_KEY) =>
+        {
             refuse("either word could be the key")
         }
-        [name, key] => Ok(Some(Entry { name: Some(name), key })),
+        [name, key] => Ok(Some(Entry {
+            name: Some(name),
+            key,
+        })),
         _ => refuse("it has more than two words"),
     }
 }
@@ -110,7 +156,8 @@ fn looks_secret(word: &str) -> bool {
         stretch.len() >= 24 || (stretch.len() >= 12 && has_digit)
     };
     let digits = word.bytes().filter(u8::is_ascii_digit).count();
-    word.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+    word.split(|c: char| !c.is_ascii_alphanumeric())
+        .any(is_random)
         || (word.len() >= 2 * PLAINLY_A_KEY && digits > 0)
 }
 

@@ -46,11 +46,22 @@ impl Default for Metrics {
 
 pub async fn count(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     // The pattern, not the path, so that clients cannot make the table grow.
-    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
+    let route = request
+        .extensions()
+        .get::<MatchedPath>()
+        .map_or("other", MatchedPath::as_str)
+        .to_owned();
     let began = Instant::now();
     let response = next.run(request).await;
-    let served = Served { route, status: response.status().as_u16() };
-    server.metrics.request_seconds.get_or_create(&served).observe(began.elapsed().as_secs_f64());
+    let served = Served {
+        route,
+        status: response.status().as_u16(),
+    };
+    server
+        .metrics
+        .request_seconds
+        .get_or_create(&served)
+        .observe(began.elapsed().as_secs_f64());
     response
 }
 
@@ -63,8 +74,14 @@ pub async fn show(State(server): State<Arc<Server>>, caller: Caller) -> Answer<R
     held.set(caller.tenant.quota.load().try_into().unwrap_or(i64::MAX));
     let sandboxes = Family::<[(&str, &str); 1], Gauge>::default();
     for state in crate::State::ALL {
-        let count = listed.iter().flatten().filter(|info| info.state == *state).count();
-        sandboxes.get_or_create(&[("state", state.as_str())]).set(count.try_into().unwrap_or(i64::MAX));
+        let count = listed
+            .iter()
+            .flatten()
+            .filter(|info| info.state == *state)
+            .count();
+        sandboxes
+            .get_or_create(&[("state", state.as_str())])
+            .set(count.try_into().unwrap_or(i64::MAX));
     }
 
     let mut registry = Registry::with_prefix("napbox");
@@ -74,7 +91,8 @@ pub async fn show(State(server): State<Arc<Server>>, caller: Caller) -> Answer<R
         server.metrics.request_seconds.clone(),
     );
     registry.register("engine_up", "Whether the engine answers", engine_up);
-    let of_key = registry.sub_registry_with_label(("key".into(), caller.tenant.name.clone().into()));
+    let of_key =
+        registry.sub_registry_with_label(("key".into(), caller.tenant.name.clone().into()));
     of_key.register("requests_held", "Requests that run or wait", held);
     of_key.register("sandboxes", "Named sandboxes", sandboxes);
     let mut text = String::new();

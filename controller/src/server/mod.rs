@@ -71,7 +71,8 @@ pub struct Serve {
     /// A file of keys, one a line, each optionally after a name and a space
     #[arg(long, value_name = "FILE", env = "NAPBOX_KEY_FILE")]
     key_file: Option<PathBuf>,
-    /// Serve the calling user: the CLI's own sandboxes, with no policy, until the parent process ends
+    /// Serve the calling user: the CLI's own sandboxes, with no policy, until the parent process
+    /// ends
     #[arg(long, requires = "socket")]
     private: bool,
 }
@@ -92,12 +93,20 @@ type Api = OpenApiRouter<Arc<Server>>;
 struct Document;
 
 fn router(server: Arc<Server>) -> Router {
-    let api = Api::with_openapi(Document::openapi()).merge(sandboxes::routes()).merge(commands::routes());
-    let (v1, mut document) = api.merge(files::routes()).merge(checkpoints::routes()).split_for_parts();
+    let api = Api::with_openapi(Document::openapi())
+        .merge(sandboxes::routes())
+        .merge(commands::routes());
+    let (v1, mut document) = api
+        .merge(files::routes())
+        .merge(checkpoints::routes())
+        .split_for_parts();
     document
         .components
         .get_or_insert_default()
-        .add_security_scheme("key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+        .add_security_scheme(
+            "key",
+            SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+        );
     let document = http::with_error_responses(json!(document));
     let no_route = async || {
         http::Failure::from(
@@ -114,9 +123,20 @@ fn router(server: Arc<Server>) -> Router {
                 Error::invalid("this route has no such method").fix("see /openapi.json"),
             )
         })
-        .layer(middleware::from_fn_with_state(server.clone(), caller::authenticate))
-        .route("/health", get(Json(json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }))))
-        .layer(middleware::from_fn_with_state(server.clone(), metrics::count))
+        .layer(middleware::from_fn_with_state(
+            server.clone(),
+            caller::authenticate,
+        ))
+        .route(
+            "/health",
+            get(Json(
+                json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }),
+            )),
+        )
+        .layer(middleware::from_fn_with_state(
+            server.clone(),
+            metrics::count,
+        ))
         .with_state(server)
 }
 
@@ -127,19 +147,43 @@ pub async fn serve(
     settings: Settings,
     ready: impl FnOnce(&str),
 ) -> Result<()> {
-    let audience = if options.private { Audience::Operator } else { Audience::Clients };
+    let audience = if options.private {
+        Audience::Operator
+    } else {
+        Audience::Clients
+    };
     let tenants = Tenants::open(keys, options.key_file.as_deref(), &settings, audience)?;
-    let server = Arc::new(Server { tenants, metrics: Metrics::default() });
-    let orphaned = if options.private { client_gone() } else { CancellationToken::new() };
+    let server = Arc::new(Server {
+        tenants,
+        metrics: Metrics::default(),
+    });
+    let orphaned = if options.private {
+        client_gone()
+    } else {
+        CancellationToken::new()
+    };
     let stop = stop_signal(options.private, orphaned.child_token())?;
     tokio::spawn(isol8::expire_sessions(server.clone()));
     if let Some(path) = &options.socket {
         let listener = listen_at(path)?;
         ready(&format!("unix://{}", path.display()));
         // A private server's client has gone, so nobody is left to finish for.
-        run(listener, server.clone(), stop, if options.private { Duration::ZERO } else { DRAIN }).await;
+        run(
+            listener,
+            server.clone(),
+            stop,
+            if options.private {
+                Duration::ZERO
+            } else {
+                DRAIN
+            },
+        )
+        .await;
         let _ = fs::remove_file(path);
-        let _ = path.parent().filter(|_| options.private).map(fs::remove_dir);
+        let _ = path
+            .parent()
+            .filter(|_| options.private)
+            .map(fs::remove_dir);
         if orphaned.is_cancelled() {
             for tenant in server.tenants.all() {
                 tenant.remove_temporaries().await;
@@ -147,16 +191,31 @@ pub async fn serve(
         }
     } else {
         let address = SocketAddr::new(options.bind, options.port);
-        let cannot_listen =
-            |error| Error::io(format_args!("listen on {address}"), &error).fix("choose another --port");
+        let cannot_listen = |error| {
+            Error::io(format_args!("listen on {address}"), &error).fix("choose another --port")
+        };
         let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
-        ready(&format!("http://{}", listener.local_addr().map_err(cannot_listen)?));
-        run(listener.tap_io(|stream| drop(stream.set_nodelay(true))), server, stop, DRAIN).await;
+        ready(&format!(
+            "http://{}",
+            listener.local_addr().map_err(cannot_listen)?
+        ));
+        run(
+            listener.tap_io(|stream| drop(stream.set_nodelay(true))),
+            server,
+            stop,
+            DRAIN,
+        )
+        .await;
     }
     Ok(())
 }
 
-async fn run(listener: impl Listener, server: Arc<Server>, stop: CancellationToken, drain: Duration) {
+async fn run(
+    listener: impl Listener,
+    server: Arc<Server>,
+    stop: CancellationToken,
+    drain: Duration,
+) {
     let serving = connections::serve(listener, router(server), stop.clone());
     tokio::select! {
         () = serving => {}
@@ -177,7 +236,10 @@ fn listen_at(path: &Path) -> Result<UnixListener> {
 
 fn stop_signal(with_parent: bool, stop: CancellationToken) -> Result<CancellationToken> {
     // Ctrl-C reaches a private server with its client, which may want to clean up through it.
-    for (kind, stops) in [(SignalKind::terminate(), true), (SignalKind::interrupt(), !with_parent)] {
+    for (kind, stops) in [
+        (SignalKind::terminate(), true),
+        (SignalKind::interrupt(), !with_parent),
+    ] {
         let mut signals = signal(kind).map_err(|error| Error::io("trap signals", &error))?;
         let stop = stop.clone();
         tokio::spawn(async move {
@@ -189,7 +251,8 @@ fn stop_signal(with_parent: bool, stop: CancellationToken) -> Result<Cancellatio
     Ok(stop)
 }
 
-/// A private server's client and its forks hold the other end of standard input, so it ends with the last of them.
+/// A private server's client and its forks hold the other end of standard input, so it ends with
+/// the last of them.
 fn client_gone() -> CancellationToken {
     let gone = CancellationToken::new();
     let signal = gone.clone();

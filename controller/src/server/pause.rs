@@ -51,16 +51,23 @@ impl Drop for Loan<'_> {
 #[async_trait]
 impl Courier for Pauses {
     async fn visit(&self, files: &Files) -> Result<()> {
-        let loan = Loan { tenant: &self.tenant, name: format!("_{}", uuid::Uuid::new_v4()) };
+        let loan = Loan {
+            tenant: &self.tenant,
+            name: format!("_{}", uuid::Uuid::new_v4()),
+        };
         let (resume, resumed) = oneshot::channel();
-        self.tenant.paused_runs().insert(loan.name.clone(), PausedRun { files: files.clone(), resume });
+        self.tenant.paused_runs().insert(
+            loan.name.clone(),
+            PausedRun {
+                files: files.clone(),
+                resume,
+            },
+        );
         let _ = self.announce.send(loan.name.clone());
         match tokio::time::timeout(LONGEST, resumed).await {
             Ok(_) => Ok(()),
-            Err(_) => {
-                Err(Error::invalid("the run was paused for an hour")
-                    .fix("use a named sandbox for such copies"))
-            }
+            Err(_) => Err(Error::invalid("the run was paused for an hour")
+                .fix("use a named sandbox for such copies")),
         }
     }
 }

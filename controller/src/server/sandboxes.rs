@@ -35,7 +35,10 @@ pub fn routes() -> Api {
 
 async fn converge(caller: &Caller, name: &str, intent: Intent) -> Answer<Json<Converged>> {
     let converged = caller.service.converge(name, intent).await?;
-    Ok(Json(Converged { warnings: caller.warnings.take(), ..converged }))
+    Ok(Json(Converged {
+        warnings: caller.warnings.take(),
+        ..converged
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -47,7 +50,8 @@ struct Creating {
     replace: Option<bool>,
     /// The tag of a checkpoint to start from.
     from: Option<String>,
-    /// The client means to remove it. If it does not, the sandbox is deleted a day after it is retired.
+    /// The client means to remove it. If it does not, the sandbox is deleted a day after it is
+    /// retired.
     temporary: Option<bool>,
 }
 
@@ -95,7 +99,15 @@ async fn update(
     Query(how): Query<Updating>,
     Body(options): Body<Options>,
 ) -> Answer<Json<Converged>> {
-    converge(&caller, &name, Intent::Update { options, force: how.force.unwrap_or(false) }).await
+    converge(
+        &caller,
+        &name,
+        Intent::Update {
+            options,
+            force: how.force.unwrap_or(false),
+        },
+    )
+    .await
 }
 
 /// Make the sandbox that the body names an independent copy of this one.
@@ -103,7 +115,11 @@ async fn update(
     post, path = "/v1/sandboxes/{name}/fork", params(("name" = String, Path, example = "job")),
     request_body = Named, responses((status = 200, description = "The copy", body = Converged)),
 )]
-async fn fork(caller: Caller, Path(name): Path<String>, Body(new): Body<Named>) -> Answer<Json<Converged>> {
+async fn fork(
+    caller: Caller,
+    Path(name): Path<String>,
+    Body(new): Body<Named>,
+) -> Answer<Json<Converged>> {
     converge(&caller, &new.sandbox, Intent::Fork { of: name }).await
 }
 

@@ -26,7 +26,8 @@ const EVENT_STREAM: &str = "text/event-stream";
 
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
-/// The most output in one event. As JSON it can be six times that, and waits in memory for a reader that stalls.
+/// The most output in one event. As JSON it can be six times that, and waits in memory for a reader
+/// that stalls.
 const EVENT_BYTES: usize = 32 << 10;
 
 fn frame(event: &impl Serialize) -> Bytes {
@@ -45,7 +46,10 @@ pub fn respond<T: Serialize + 'static>(
 }
 
 pub fn is_event_stream(response: &Response) -> bool {
-    response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == EVENT_STREAM)
+    response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind == EVENT_STREAM)
 }
 
 /// axum's own would hold each event whole, and a run's files can be large.
@@ -65,14 +69,21 @@ fn send(frames: impl Stream<Item = Bytes> + Send + 'static) -> Response {
             }
         }
     };
-    let headers = [(header::CONTENT_TYPE, EVENT_STREAM), (header::CACHE_CONTROL, "no-cache")];
+    let headers = [
+        (header::CONTENT_TYPE, EVENT_STREAM),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
     (headers, Body::from_stream(kept_alive)).into_response()
 }
 
 /// An event, or for much output several.
 pub fn in_parts(event: Event) -> Vec<Event> {
-    let parts =
-        |bytes: &Bytes| bytes.chunks(EVENT_BYTES).map(|part| bytes.slice_ref(part)).collect::<Vec<_>>();
+    let parts = |bytes: &Bytes| {
+        bytes
+            .chunks(EVENT_BYTES)
+            .map(|part| bytes.slice_ref(part))
+            .collect::<Vec<_>>()
+    };
     match event {
         Event::Stdout(bytes) => parts(&bytes).into_iter().map(Event::Stdout).collect(),
         Event::Stderr(bytes) => parts(&bytes).into_iter().map(Event::Stderr).collect(),
@@ -136,8 +147,14 @@ impl EventStream {
     fn open_input(&self, execution: &mut dyn Execution) -> Option<OpenInput> {
         let input = self.takes_input.then(|| execution.take_input())??;
         let token = uuid::Uuid::new_v4().to_string();
-        self.caller.tenant.inputs().insert(token.clone(), Arc::new(Some(input).into()));
-        Some(OpenInput { tenant: self.caller.tenant.clone(), token })
+        self.caller
+            .tenant
+            .inputs()
+            .insert(token.clone(), Arc::new(Some(input).into()));
+        Some(OpenInput {
+            tenant: self.caller.tenant.clone(),
+            token,
+        })
     }
 
     fn frames(
@@ -175,6 +192,8 @@ impl EventStream {
                 yield frame(&exit);
             }
         };
-        frames.map(|next: Result<Bytes>| next.unwrap_or_else(|error| frame(&StreamEvent::Error(error))))
+        frames.map(|next: Result<Bytes>| {
+            next.unwrap_or_else(|error| frame(&StreamEvent::Error(error)))
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! Keys. Each has a fleet of its own, in a state folder below the operator's, and a quota of its own.
+//! Keys. Each has a fleet of its own, in a state folder below the operator's, and a quota of its
+//! own.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -49,7 +50,9 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Tenant {
     pub fn widest_network(&self) -> Network {
-        self.policy.as_ref().map_or(Network::Open, |policy| policy.settings().policy_network)
+        self.policy
+            .as_ref()
+            .map_or(Network::Open, |policy| policy.settings().policy_network)
     }
 
     /// Notes a sandbox that a private server's client will remove, unless that crashes.
@@ -114,8 +117,10 @@ impl Tenants {
                 },
                 policy: policy.clone(),
                 quota: Quota::new(settings),
-                connections: Semaphore::new(settings.max_runs + settings.max_queue + SPARE_CONNECTIONS)
-                    .into(),
+                connections: Semaphore::new(
+                    settings.max_runs + settings.max_queue + SPARE_CONNECTIONS,
+                )
+                .into(),
                 budget,
                 inputs: Mutex::default(),
                 paused_runs: Mutex::default(),
@@ -124,7 +129,10 @@ impl Tenants {
             };
             by_name.insert(*name, Arc::new(tenant));
         }
-        let key = |(key, name)| Key { digest: Sha256::digest(key).into(), tenant: by_name[name].clone() };
+        let key = |(key, name)| Key {
+            digest: Sha256::digest(key).into(),
+            tenant: by_name[name].clone(),
+        };
         Ok(Self(keys.iter().map(key).collect()))
     }
 
@@ -132,7 +140,8 @@ impl Tenants {
         self.0.iter().map(|key| &key.tenant)
     }
 
-    /// Digests are compared, all of them and in constant time, so that timing tells nothing of any key.
+    /// Digests are compared, all of them and in constant time, so that timing tells nothing of any
+    /// key.
     pub fn find(&self, key: &[u8]) -> Option<Arc<Tenant>> {
         let offered: [u8; 32] = Sha256::digest(key).into();
         let mut found = None;

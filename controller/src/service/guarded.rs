@@ -4,19 +4,20 @@ use async_trait::async_trait;
 use napbox_protocol::files::Operation;
 
 use super::{
-    Creation, Execution, Feed, Intent, Policy, Quota, Reading, Service, Ticket, if_found, quota::Reservation,
-    wire::Converged,
+    Creation, Execution, Feed, Intent, Policy, Quota, Reading, Service, Ticket, if_found,
+    quota::Reservation, wire::Converged,
 };
 use crate::{
-    Capability, Checkpoint, Command, CommandId, CommandSummary, Error, ErrorKind, Event, Fetched, Files,
-    Info, Output, Result, Run, Spec,
+    Capability, Checkpoint, Command, CommandId, CommandSummary, Error, ErrorKind, Event, Fetched,
+    Files, Info, Output, Result, Run, Spec,
     files::FileService,
     link::files::Outcome,
     spec::{check_name, table},
     streams::{self, Chunks},
 };
 
-/// isol8's sessions have such names and expire with their files, so no other sandbox may be taken for one.
+/// isol8's sessions have such names and expire with their files, so no other sandbox may be taken
+/// for one.
 pub const RESERVED_PREFIX: &str = "isol8-";
 
 #[derive(Clone)]
@@ -29,7 +30,9 @@ pub struct Guarded<S> {
 
 fn own(name: &str) -> Result<&str> {
     if name.starts_with(RESERVED_PREFIX) {
-        let error = Error::invalid(format!("names that start with {RESERVED_PREFIX} are reserved"));
+        let error = Error::invalid(format!(
+            "names that start with {RESERVED_PREFIX} are reserved"
+        ));
         return Err(error.fix("choose another"));
     }
     check_name(name)?;
@@ -55,11 +58,23 @@ impl<S: Service> Guarded<S> {
         if self.policy.is_none() {
             return Ok(None);
         }
-        self.quota.sandboxes.reserve(name, self.inner.names()).await.map(Some)
+        self.quota
+            .sandboxes
+            .reserve(name, self.inner.names())
+            .await
+            .map(Some)
     }
 
     async fn queue_for_checkpoint(&self, tag: &str) -> Result<Ticket> {
-        let tags = async { Ok(self.inner.checkpoints().await?.into_iter().map(|it| it.tag).collect()) };
+        let tags = async {
+            Ok(self
+                .inner
+                .checkpoints()
+                .await?
+                .into_iter()
+                .map(|it| it.tag)
+                .collect())
+        };
         let reservation = match self.policy {
             Some(_) => Some(self.quota.checkpoints.reserve(tag, tags).await?),
             None => None,
@@ -79,15 +94,21 @@ impl<S: Service> Guarded<S> {
         if let Intent::Fork { of } = &intent {
             self.check_runnable(of).await?;
         }
-        let Some(policy) = &self.policy else { return Ok(intent) };
+        let Some(policy) = &self.policy else {
+            return Ok(intent);
+        };
         Ok(match intent {
             Intent::Create(creation) => {
                 let base = self.base_of(name, &creation, policy).await?;
-                Intent::Create(Creation { options: policy.bound(creation.options, Some(base))?, ..creation })
+                Intent::Create(Creation {
+                    options: policy.bound(creation.options, Some(base))?,
+                    ..creation
+                })
             }
-            Intent::Update { options, force } => {
-                Intent::Update { options: policy.bound(options, Some(self.inner.spec(name).await?))?, force }
-            }
+            Intent::Update { options, force } => Intent::Update {
+                options: policy.bound(options, Some(self.inner.spec(name).await?))?,
+                force,
+            },
             fork @ Intent::Fork { .. } => fork,
         })
     }
@@ -96,8 +117,18 @@ impl<S: Service> Guarded<S> {
     async fn base_of(&self, name: &str, creation: &Creation, policy: &Policy) -> Result<Spec> {
         if let Some(tag) = &creation.from {
             check_name(tag)?;
-            let found = self.inner.checkpoints().await?.into_iter().find(|it| it.tag == *tag);
-            let missing = || Error::new(ErrorKind::NotFound, format!("no checkpoint is tagged {tag}"));
+            let found = self
+                .inner
+                .checkpoints()
+                .await?
+                .into_iter()
+                .find(|it| it.tag == *tag);
+            let missing = || {
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!("no checkpoint is tagged {tag}"),
+                )
+            };
             return Ok(found.ok_or_else(missing)?.spec);
         }
         let defaults = policy.settings().default_spec();
@@ -124,7 +155,9 @@ impl<S: Service + Clone + 'static> Service for Guarded<S> {
             let _ticket = ticket;
             inner.converge(&name, intent).await
         });
-        change.await.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
+        change
+            .await
+            .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?
     }
 
     async fn list(&self) -> Result<Vec<Info>> {
@@ -166,7 +199,10 @@ impl<S: Service + Clone + 'static> Service for Guarded<S> {
     async fn spawn(&self, name: &str, command: Command) -> Result<Box<dyn Execution>> {
         let ticket = self.quota.admit()?;
         self.check_runnable(name).await?;
-        Ok(Box::new(Admitted { execution: self.inner.spawn(name, command).await?, ticket }))
+        Ok(Box::new(Admitted {
+            execution: self.inner.spawn(name, command).await?,
+            ticket,
+        }))
     }
 
     async fn detach(&self, name: &str, command: Command) -> Result<CommandId> {
@@ -180,7 +216,10 @@ impl<S: Service + Clone + 'static> Service for Guarded<S> {
             own(&name)?;
         }
         let (run, ticket) = self.admit_run(run).await?;
-        Ok(Box::new(Admitted { execution: self.inner.start(run).await?, ticket }))
+        Ok(Box::new(Admitted {
+            execution: self.inner.start(run).await?,
+            ticket,
+        }))
     }
 
     async fn commands(&self, name: &str) -> Result<Vec<CommandSummary>> {
@@ -189,7 +228,10 @@ impl<S: Service + Clone + 'static> Service for Guarded<S> {
 
     async fn logs(&self, name: &str, reading: Reading) -> Result<Box<dyn Execution>> {
         let ticket = self.quota.admit()?;
-        Ok(Box::new(Admitted { execution: self.inner.logs(own(name)?, reading).await?, ticket }))
+        Ok(Box::new(Admitted {
+            execution: self.inner.logs(own(name)?, reading).await?,
+            ticket,
+        }))
     }
 
     async fn kill(&self, name: &str, id: CommandId, signal: Option<i32>) -> Result<()> {
@@ -267,7 +309,10 @@ impl Execution for Admitted {
 impl Quota {
     /// The same files, on which each call takes a place.
     pub fn guard_files(&self, files: Files) -> Files {
-        Files::new(GuardedFiles { files, quota: self.clone() })
+        Files::new(GuardedFiles {
+            files,
+            quota: self.clone(),
+        })
     }
 }
 
@@ -281,7 +326,9 @@ impl FileService for GuardedFiles {
     async fn call(&self, operation: Operation, input: Option<Chunks>) -> Result<Outcome> {
         let ticket = self.quota.admit()?;
         let mut outcome = self.files.call(operation, input).await?;
-        outcome.output = outcome.output.map(|chunks| streams::holding(chunks, ticket));
+        outcome.output = outcome
+            .output
+            .map(|chunks| streams::holding(chunks, ticket));
         Ok(outcome)
     }
 }

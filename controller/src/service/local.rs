@@ -6,9 +6,9 @@ use async_trait::async_trait;
 
 use super::{Creation, Execution, Feed, Intent, Reading, Service, wire::Converged};
 use crate::{
-    Capability, Checkpoint, Command, CommandId, CommandSummary, Created, Error, ErrorKind, Event, Fetched,
-    Files, Fleet, Info, Input, Outcome, Output, Process, Result, Run, Running, Spec, TerminalSize, Timeout,
-    checkpoints::Overwrite, streams::Chunks,
+    Capability, Checkpoint, Command, CommandId, CommandSummary, Created, Error, ErrorKind, Event,
+    Fetched, Files, Fleet, Info, Input, Outcome, Output, Process, Result, Run, Running, Spec,
+    TerminalSize, Timeout, checkpoints::Overwrite, streams::Chunks,
 };
 
 /// How many expired sandboxes are retired for each container that is added, where no timer sweeps.
@@ -19,9 +19,20 @@ pub struct Local(pub Fleet);
 
 impl Local {
     async fn create(&self, name: &str, creation: Creation) -> Result<Created> {
-        let Creation { options, force, replace, from, temporary } = creation;
+        let Creation {
+            options,
+            force,
+            replace,
+            from,
+            temporary,
+        } = creation;
         let created = match from {
-            Some(tag) => self.0.saved().restore(name, &tag, &options, Overwrite { replace, force }).await?,
+            Some(tag) => {
+                self.0
+                    .saved()
+                    .restore(name, &tag, &options, Overwrite { replace, force })
+                    .await?
+            }
             None if replace => self.0.replace(name, &options, force).await?,
             None if force => self.0.create_forcibly(name, &options).await?,
             None => self.0.create(name, &options).await?,
@@ -36,7 +47,11 @@ impl Local {
 #[async_trait]
 impl Service for Local {
     async fn converge(&self, name: &str, intent: Intent) -> Result<Converged> {
-        let Created { sandbox, outcome, reasons } = match intent {
+        let Created {
+            sandbox,
+            outcome,
+            reasons,
+        } = match intent {
             Intent::Create(creation) => self.create(name, creation).await?,
             Intent::Update { options, force } => self.0.update(name, &options, force).await?,
             Intent::Fork { of } => self.0.fork(&of, name).await?,
@@ -47,7 +62,12 @@ impl Service for Local {
         {
             self.0.retire_expired(RETIRED_PER_CREATE).await;
         }
-        Ok(Converged { info, outcome, reasons, warnings: Vec::new() })
+        Ok(Converged {
+            info,
+            outcome,
+            reasons,
+            warnings: Vec::new(),
+        })
     }
 
     async fn list(&self) -> Result<Vec<Info>> {
@@ -99,7 +119,11 @@ impl Service for Local {
         self.0.sandbox(name).await?.commands().await
     }
 
-    async fn logs(&self, name: &str, Reading { id, offset, follow }: Reading) -> Result<Box<dyn Execution>> {
+    async fn logs(
+        &self,
+        name: &str,
+        Reading { id, offset, follow }: Reading,
+    ) -> Result<Box<dyn Execution>> {
         let process = self.0.sandbox(name).await?.logs(id, offset, follow).await?;
         Ok(Box::new(Running::from(process)))
     }

@@ -19,8 +19,8 @@ pub use self::{
     remote::Remote,
 };
 use crate::{
-    Capability, Checkpoint, Command, CommandId, CommandSummary, Error, ErrorKind, Event, Exit, Fetched,
-    Files, Info, Options, Output, Result, Run, Spec, TerminalSize, streams::Chunks,
+    Capability, Checkpoint, Command, CommandId, CommandSummary, Error, ErrorKind, Event, Exit,
+    Fetched, Files, Info, Options, Output, Result, Run, Spec, TerminalSize, streams::Chunks,
 };
 
 #[async_trait]
@@ -45,13 +45,25 @@ pub trait Service: Send + Sync {
     async fn kill(&self, name: &str, id: CommandId, signal: Option<i32>) -> Result<()>;
 
     async fn wait(&self, name: &str, id: CommandId) -> Result<Exit> {
-        let mut execution = self.logs(name, Reading { id, offset: u64::MAX, follow: true }).await?;
+        let mut execution = self
+            .logs(
+                name,
+                Reading {
+                    id,
+                    offset: u64::MAX,
+                    follow: true,
+                },
+            )
+            .await?;
         while let Some(event) = execution.next().await? {
             if let Event::Exit(exit) = event {
                 return Ok(exit);
             }
         }
-        Err(Error::new(ErrorKind::Lost, "the command's end was not reported"))
+        Err(Error::new(
+            ErrorKind::Lost,
+            "the command's end was not reported",
+        ))
     }
 
     async fn files(&self, name: &str) -> Result<Files>;

@@ -19,13 +19,24 @@ impl Policy {
         &self.0
     }
 
-    /// Checks the options. With the `base` that they are laid over, what they leave out is lowered too.
+    /// Checks the options. With the `base` that they are laid over, what they leave out is lowered
+    /// too.
     pub fn bound(&self, options: Options, base: Option<Spec>) -> Result<Options> {
         let settings = self.settings();
         // Packages are resolved later, once the language is known.
-        let outcome =
-            base.map(|base| Options { install: Vec::new(), ..options.clone() }.over(base)).transpose()?;
-        let allows_path = |path: &Path| path.canonicalize().is_ok_and(|real| settings.policy_allows(&real));
+        let outcome = base
+            .map(|base| {
+                Options {
+                    install: Vec::new(),
+                    ..options.clone()
+                }
+                .over(base)
+            })
+            .transpose()?;
+        let allows_path = |path: &Path| {
+            path.canonicalize()
+                .is_ok_and(|real| settings.policy_allows(&real))
+        };
         let bounds = Bounds {
             memory: settings.policy_memory,
             cpus: settings.policy_cpus,
@@ -38,7 +49,11 @@ impl Policy {
             images: &settings.policy_images,
             allows_path: &allows_path,
         };
-        let mut request = Request { options, outcome, bounds };
+        let mut request = Request {
+            options,
+            outcome,
+            bounds,
+        };
         table::bound(&mut request)?;
         Ok(request.options)
     }
@@ -59,9 +74,16 @@ impl Policy {
     /// Bounds a run, which may be in a `session` that exists.
     pub fn bound_run(&self, mut run: Run, session: Option<&Spec>) -> Result<Run> {
         let most = self.0.policy_timeout;
-        let usual = if run.code.is_some() { most.min(CODE_TIMEOUT.into()) } else { most };
+        let usual = if run.code.is_some() {
+            most.min(CODE_TIMEOUT.into())
+        } else {
+            most
+        };
         if *run.command.timeout.get_or_insert(usual) > most {
-            return Err(forbidden(format!("a timeout over {most}"), Some("policy_timeout")));
+            return Err(forbidden(
+                format!("a timeout over {most}"),
+                Some("policy_timeout"),
+            ));
         }
         if let Some(spec) = session {
             self.permits(spec)?;

@@ -30,7 +30,11 @@ pub struct Ticket {
 impl Quota {
     pub fn new(settings: &Settings) -> Self {
         let most_requests = settings.max_runs + settings.max_queue;
-        let names = |kind| Names { kind, most: settings.policy_sandboxes, pending: Arc::default() };
+        let names = |kind| Names {
+            kind,
+            most: settings.policy_sandboxes,
+            pending: Arc::default(),
+        };
         Self {
             most_requests,
             admitted: Semaphore::new(most_requests).into(),
@@ -43,17 +47,28 @@ impl Quota {
     /// A place for work that adds no container, and so need not queue.
     pub fn admit(&self) -> Result<Ticket> {
         let Ok(admitted) = self.admitted.clone().try_acquire_owned() else {
-            let error = Error::new(ErrorKind::TooManyRequests, "too many requests are running or waiting");
+            let error = Error::new(
+                ErrorKind::TooManyRequests,
+                "too many requests are running or waiting",
+            );
             return Err(error.fix("try again shortly"));
         };
-        Ok(Ticket { _admitted: admitted, _working: None, _reservation: None })
+        Ok(Ticket {
+            _admitted: admitted,
+            _working: None,
+            _reservation: None,
+        })
     }
 
     /// Waits for a turn among the `max_runs`.
     pub async fn queue(&self, reservation: Option<Reservation>) -> Result<Ticket> {
         let ticket = self.admit()?;
         let working = self.working.clone().acquire_owned().await.ok();
-        Ok(Ticket { _working: working, _reservation: reservation, ..ticket })
+        Ok(Ticket {
+            _working: working,
+            _reservation: reservation,
+            ..ticket
+        })
     }
 
     /// How many requests hold a place.
@@ -87,14 +102,18 @@ impl Names {
         name: &str,
         existing: impl Future<Output = Result<Vec<String>>>,
     ) -> Result<Reservation> {
-        // Those that came first are counted first, so that none is missed as it goes from pending to made.
+        // Those that came first are counted first, so that none is missed as it goes from pending
+        // to made.
         let earlier = {
             let mut pending = self.pending();
             let earlier = pending.clone();
             pending.push(name.into());
             earlier
         };
-        let reservation = Reservation { names: self.clone(), name: name.into() };
+        let reservation = Reservation {
+            names: self.clone(),
+            name: name.into(),
+        };
         let taken: BTreeSet<String> = existing.await?.into_iter().chain(earlier).collect();
         if taken.len() >= self.most && !taken.contains(name) {
             return Err(forbidden(

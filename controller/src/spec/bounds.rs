@@ -30,18 +30,24 @@ pub(crate) struct Request<'a> {
 
 /// With no `setting`, no operator can allow it.
 pub(crate) fn forbidden(what: impl Display, setting: Option<&str>) -> Error {
-    let error = Error::new(ErrorKind::Forbidden, format!("this server's policy does not allow {what}"));
+    let error = Error::new(
+        ErrorKind::Forbidden,
+        format!("this server's policy does not allow {what}"),
+    );
     match setting {
-        Some(setting) => error.fix(format!("ask for less, or have the operator change {setting}")),
+        Some(setting) => error.fix(format!(
+            "ask for less, or have the operator change {setting}"
+        )),
         None => error.fix("leave that out"),
     }
 }
 
 fn at_most<T: Ord + Display>(word: &str, given: Option<T>, most: T, setting: &str) -> Result<()> {
     match given {
-        Some(given) if given > most => {
-            Err(forbidden(format!("{word} {given}, only up to {most}"), Some(setting)))
-        }
+        Some(given) if given > most => Err(forbidden(
+            format!("{word} {given}, only up to {most}"),
+            Some(setting),
+        )),
         _ => Ok(()),
     }
 }
@@ -78,36 +84,65 @@ pub(super) fn grace(request: &Request<'_>) -> Result<()> {
     at_most("grace", grace, request.bounds.idle, "policy_idle")
 }
 
-pub(super) fn network(Request { options, bounds, .. }: &Request<'_>) -> Result<()> {
+pub(super) fn network(
+    Request {
+        options, bounds, ..
+    }: &Request<'_>,
+) -> Result<()> {
     let implied = options.has_rules().then_some(Network::Filtered);
-    at_most("the network", options.network.or(implied), bounds.network, "policy_network")
+    at_most(
+        "the network",
+        options.network.or(implied),
+        bounds.network,
+        "policy_network",
+    )
 }
 
-pub(super) fn allow(Request { options, bounds, .. }: &Request<'_>) -> Result<()> {
-    let private = options.allow.iter().find(|rule| rule.address().is_some_and(|address| !is_public(address)));
+pub(super) fn allow(
+    Request {
+        options, bounds, ..
+    }: &Request<'_>,
+) -> Result<()> {
+    let private = options
+        .allow
+        .iter()
+        .find(|rule| rule.address().is_some_and(|address| !is_public(address)));
     match private {
-        Some(rule) if bounds.network != Network::Open => {
-            Err(forbidden(format!("the private address {rule}"), Some("policy_network")))
-        }
+        Some(rule) if bounds.network != Network::Open => Err(forbidden(
+            format!("the private address {rule}"),
+            Some("policy_network"),
+        )),
         _ => Ok(()),
     }
 }
 
-pub(super) fn isolation(Request { options, bounds, .. }: &Request<'_>) -> Result<()> {
+pub(super) fn isolation(
+    Request {
+        options, bounds, ..
+    }: &Request<'_>,
+) -> Result<()> {
     match options.isolation {
-        Some(level) if level < bounds.isolation => {
-            Err(forbidden(format!("the isolation {level}"), Some("isolation")))
-        }
+        Some(level) if level < bounds.isolation => Err(forbidden(
+            format!("the isolation {level}"),
+            Some("isolation"),
+        )),
         _ => Ok(()),
     }
 }
 
 fn never(is_asked: bool, what: &str) -> Result<()> {
-    if is_asked { Err(forbidden(what, None)) } else { Ok(()) }
+    if is_asked {
+        Err(forbidden(what, None))
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn oci_runtime(request: &Request<'_>) -> Result<()> {
-    never(request.options.oci_runtime.is_some(), "choosing an OCI runtime")
+    never(
+        request.options.oci_runtime.is_some(),
+        "choosing an OCI runtime",
+    )
 }
 
 pub(super) fn user(request: &Request<'_>) -> Result<()> {
@@ -115,11 +150,20 @@ pub(super) fn user(request: &Request<'_>) -> Result<()> {
 }
 
 pub(super) fn self_stop(request: &Request<'_>) -> Result<()> {
-    never(request.options.no_self_stop == Some(true), "turning self-stop off")
+    never(
+        request.options.no_self_stop == Some(true),
+        "turning self-stop off",
+    )
 }
 
-pub(super) fn image(Request { options, bounds, .. }: &Request<'_>) -> Result<()> {
-    let Some(image) = &options.image else { return Ok(()) };
+pub(super) fn image(
+    Request {
+        options, bounds, ..
+    }: &Request<'_>,
+) -> Result<()> {
+    let Some(image) = &options.image else {
+        return Ok(());
+    };
     // These are other keys' checkpoints and packages, by name or by id.
     let is_id = image.starts_with("sha256:") || image.bytes().all(|byte| byte.is_ascii_hexdigit());
     let is_anothers = is_id || image.contains("napbox/custom");
@@ -128,22 +172,36 @@ pub(super) fn image(Request { options, bounds, .. }: &Request<'_>) -> Result<()>
         None => pattern == image,
     };
     if is_anothers || !bounds.images.iter().any(matches) {
-        return Err(forbidden(format!("the image {image}"), Some("policy_images")));
+        return Err(forbidden(
+            format!("the image {image}"),
+            Some("policy_images"),
+        ));
     }
     Ok(())
 }
 
 pub(super) fn mounts(request: &Request<'_>) -> Result<()> {
-    request.options.mounts.iter().try_for_each(|mount| host_path(request, &mount.source))
+    request
+        .options
+        .mounts
+        .iter()
+        .try_for_each(|mount| host_path(request, &mount.source))
 }
 
 pub(super) fn workspace(request: &Request<'_>) -> Result<()> {
-    request.options.workspace.iter().try_for_each(|path| host_path(request, path))
+    request
+        .options
+        .workspace
+        .iter()
+        .try_for_each(|path| host_path(request, path))
 }
 
 fn host_path(request: &Request<'_>, path: &Path) -> Result<()> {
     if (request.bounds.allows_path)(path) {
         return Ok(());
     }
-    Err(forbidden(format!("the host path {}", path.display()), Some("policy_paths")))
+    Err(forbidden(
+        format!("the host path {}", path.display()),
+        Some("policy_paths"),
+    ))
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Package;
 
-/// The variable that lists the npm packages baked into an image. Every image of ours has it, and with it `/sandbox`.
+/// The variable that lists the npm packages baked into an image. Every image of ours has it, and
+/// with it `/sandbox`.
 pub(crate) const MODULES: &str = "NAPBOX_MODULES";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -27,7 +28,10 @@ impl Image {
         env.remove("HOSTNAME");
         env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
         // The list is the image's to choose, and its names become paths on the host.
-        let listed = env.get(MODULES).into_iter().flat_map(|list| list.split(','));
+        let listed = env
+            .get(MODULES)
+            .into_iter()
+            .flat_map(|list| list.split(','));
         let packages = listed.filter_map(|name| name.parse::<Package>().ok());
         Self {
             base: id.clone(),
@@ -40,6 +44,9 @@ impl Image {
 
     /// For a package manager, which is not to see the baked npm packages.
     pub fn without_modules(&self) -> Self {
-        Self { modules: Vec::new(), ..self.clone() }
+        Self {
+            modules: Vec::new(),
+            ..self.clone()
+        }
     }
 }

@@ -21,8 +21,10 @@ impl Spec {
     }
 
     pub(crate) fn not_hardware_isolated(&self, why: &str) -> Error {
-        let message =
-            format!("hardware isolation is required, and the active level is {}: {why}", self.isolation);
+        let message = format!(
+            "hardware isolation is required, and the active level is {}: {why}",
+            self.isolation
+        );
         Error::new(ErrorKind::IsolationRequired, message).fix(
             "use a host with working KVM and `napbox setup --isolation microvm`, \
              or drop --require-isolation and NAPBOX_REQUIRE_ISOLATION",

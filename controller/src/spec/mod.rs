@@ -59,7 +59,11 @@ pub enum Source {
 impl Source {
     /// The runtime, if it is one.
     pub fn runtime(&self) -> Option<Runtime> {
-        if let Self::Runtime(runtime) = self { Some(*runtime) } else { None }
+        if let Self::Runtime(runtime) = self {
+            Some(*runtime)
+        } else {
+            None
+        }
     }
 }
 
@@ -147,16 +151,21 @@ impl Spec {
             .collect()
     }
 
-    /// Whether `/node_modules` is ours. Another's image may have its own, so it is left alone until needed.
+    /// Whether `/node_modules` is ours. Another's image may have its own, so it is left alone until
+    /// needed.
     pub(crate) fn mounts_node_modules(&self) -> bool {
-        self.source
-            .runtime()
-            .map_or_else(|| !self.packages_of(Manager::Npm).is_empty(), |it| it.has(Manager::Npm))
+        self.source.runtime().map_or_else(
+            || !self.packages_of(Manager::Npm).is_empty(),
+            |it| it.has(Manager::Npm),
+        )
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let too_short =
-            |timeout: Timeout, least| timeout.duration().is_some_and(|it| it < Duration::from_millis(least));
+        let too_short = |timeout: Timeout, least| {
+            timeout
+                .duration()
+                .is_some_and(|it| it < Duration::from_millis(least))
+        };
         let floors = [
             (self.memory < Size::mib(16), "memory", "16m"),
             (self.pids < 8, "pids", "8"),
@@ -166,8 +175,10 @@ impl Spec {
             (too_short(self.lifetime, 1000), "lifetime", "1s, or off"),
         ];
         if let Some((_, field, least)) = floors.iter().find(|(too_small, ..)| *too_small) {
-            return Err(Error::invalid(format!("{field} is too small for a sandbox to work"))
-                .fix(format!("give --{field} at least {least}")));
+            return Err(
+                Error::invalid(format!("{field} is too small for a sandbox to work"))
+                    .fix(format!("give --{field} at least {least}")),
+            );
         }
         if self.network != Network::Filtered && !(self.allow.is_empty() && self.deny.is_empty()) {
             return Err(Error::invalid(format!(
@@ -178,10 +189,13 @@ impl Spec {
         }
         if let Source::Image(reference) = &self.source {
             let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
-            let plain = reference.chars().all(is_plain) && reference.starts_with(char::is_alphanumeric);
+            let plain =
+                reference.chars().all(is_plain) && reference.starts_with(char::is_alphanumeric);
             if !plain || reference.contains("..") || reference.len() > 512 {
-                return Err(Error::invalid(format!("{reference:?} is not an image reference"))
-                    .fix("write it like debian:trixie-slim"));
+                return Err(
+                    Error::invalid(format!("{reference:?} is not an image reference"))
+                        .fix("write it like debian:trixie-slim"),
+                );
             }
         }
         if self.oci_runtime.is_some() && self.isolation != Isolation::Container {
@@ -192,31 +206,48 @@ impl Spec {
             .fix("keep one"));
         }
         let mut targets = BTreeSet::new();
-        if let Some(twice) = self.mounts.iter().find(|mount| !targets.insert(&mount.target)) {
+        if let Some(twice) = self
+            .mounts
+            .iter()
+            .find(|mount| !targets.insert(&mount.target))
+        {
             return Err(
-                Error::invalid(format!("two mounts lead to {}", twice.target.display())).fix("keep one")
+                Error::invalid(format!("two mounts lead to {}", twice.target.display()))
+                    .fix("keep one"),
             );
         }
         self.check_size()?;
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))
+        self.env
+            .iter()
+            .try_for_each(|(name, value)| check_variable(name, value))
     }
 
     /// A spec is stored, and read by every call.
     fn check_size(&self) -> Result<()> {
         const MOST_ENTRIES: usize = 10_000;
         let bytes = |pairs: &BTreeMap<String, String>| {
-            pairs.iter().map(|(key, value)| key.len() + value.len() + 2).sum()
+            pairs
+                .iter()
+                .map(|(key, value)| key.len() + value.len() + 2)
+                .sum()
         };
-        let too_large =
-            |what: String| Err(Error::new(ErrorKind::TooLarge, what).fix("keep such data in a file"));
-        for (field, pairs, most) in
-            [("variables", &self.env, Size::mib(2)), ("labels", &self.labels, Size::kib(256))]
-        {
+        let too_large = |what: String| {
+            Err(Error::new(ErrorKind::TooLarge, what).fix("keep such data in a file"))
+        };
+        for (field, pairs, most) in [
+            ("variables", &self.env, Size::mib(2)),
+            ("labels", &self.labels, Size::kib(256)),
+        ] {
             if most.as_usize() < bytes(pairs) {
                 return too_large(format!("the sandbox's {field} are over {most} together"));
             }
         }
-        let lists = [self.allow.len(), self.deny.len(), self.mounts.len(), self.packages.len()];
+        let lists = [
+            self.allow.len(),
+            self.deny.len(),
+            self.mounts.len(),
+            self.packages.len(),
+        ];
         if lists.iter().any(|length| *length > MOST_ENTRIES) {
             return too_large(format!("a list has over {MOST_ENTRIES} entries"));
         }

@@ -1,4 +1,5 @@
-//! What a caller asks for: any part of a spec. The same type is the command line's flags and the API's JSON.
+//! What a caller asks for: any part of a spec. The same type is the command line's flags and the
+//! API's JSON.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,8 +10,8 @@ use napbox_proxy::rules::HostRule;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
-    Cpus, Isolation, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout, User,
-    keywords,
+    Cpus, Isolation, Mount, Network, Package, Pair, Runtime, Size, Source, Span, Spec, Timeout,
+    User, keywords,
 };
 use crate::error::{Error, Result};
 
@@ -32,8 +33,8 @@ keywords! {
     }
 }
 
-/// The options of a sandbox. What is left out means no change to `update`. To `create` it means the default, but for
-/// the deadlines, variables and labels of a sandbox that exists, which stay.
+/// The options of a sandbox. What is left out means no change to `update`. To `create` it means the
+/// default, but for the deadlines, variables and labels of a sandbox that exists, which stay.
 #[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(utoipa::ToSchema))]
 #[command(next_help_heading = "Sandbox", about = None, long_about = None)]
@@ -61,12 +62,12 @@ pub struct Options {
     /// A limit on all that it writes or is sent, but for :rw mounts (default 10g)
     #[arg(long, value_name = "SIZE")]
     pub disk: Option<Size>,
-    /// Stop when nothing has run for this long, or off. An open shell or a background process counts as
-    /// running (default 5m)
+    /// Stop when nothing has run for this long, or off. An open shell or a background process
+    /// counts as running (default 5m)
     #[arg(long, value_name = "D")]
     pub idle: Option<Timeout>,
-    /// Stop this long after creation once nothing runs, and one idle timeout later whatever runs; or off
-    /// (default 1h)
+    /// Stop this long after creation once nothing runs, and one idle timeout later whatever runs;
+    /// or off (default 1h)
     #[arg(long, value_name = "D")]
     pub lifetime: Option<Timeout>,
     /// Time between TERM and KILL at a stop (default 10s)
@@ -78,7 +79,8 @@ pub struct Options {
     /// One of none (the default), filtered or open
     #[arg(long, value_name = "MODE")]
     pub network: Option<Network>,
-    /// A host that a filtered network may reach: a name, *.suffix or an address, with an optional :port
+    /// A host that a filtered network may reach: a name, *.suffix or an address, with an optional
+    /// :port
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     #[cfg_attr(feature = "cli", schema(value_type = Vec<String>))]
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -150,12 +152,19 @@ impl<'de> Deserialize<'de> for Options {
             ("deny", List::Deny),
             ("install", List::Install),
         ];
-        let is_emptied =
-            |key: &str| fields.get(key).and_then(|value| value.as_array()).is_some_and(Vec::is_empty);
-        let emptied: Vec<List> =
-            lists.into_iter().filter(|(key, _)| is_emptied(key)).map(|(_, list)| list).collect();
-        let mut options =
-            Self::deserialize(serde_json::Value::Object(fields)).map_err(serde::de::Error::custom)?;
+        let is_emptied = |key: &str| {
+            fields
+                .get(key)
+                .and_then(|value| value.as_array())
+                .is_some_and(Vec::is_empty)
+        };
+        let emptied: Vec<List> = lists
+            .into_iter()
+            .filter(|(key, _)| is_emptied(key))
+            .map(|(_, list)| list)
+            .collect();
+        let mut options = Self::deserialize(serde_json::Value::Object(fields))
+            .map_err(serde::de::Error::custom)?;
         options.clear.extend(emptied);
         Ok(options)
     }
@@ -184,7 +193,10 @@ impl Options {
 
     /// Sets the limit on processes and threads.
     pub fn pids(self, count: u32) -> Self {
-        Self { pids: Some(count), ..self }
+        Self {
+            pids: Some(count),
+            ..self
+        }
     }
 
     /// Adds a variable.
@@ -231,7 +243,10 @@ impl Options {
 
     /// Sets whether the sandbox must have hardware isolation.
     pub fn require_isolation(self, require_isolation: bool) -> Self {
-        Self { require_isolation, ..self }
+        Self {
+            require_isolation,
+            ..self
+        }
     }
 
     /// Empties a list, before any values for it are laid over it.
@@ -242,7 +257,10 @@ impl Options {
 
     /// The image or runtime that is named, if any.
     pub fn source(&self) -> Option<Source> {
-        self.image.clone().map(Source::Image).or(self.runtime.map(Source::Runtime))
+        self.image
+            .clone()
+            .map(Source::Image)
+            .or(self.runtime.map(Source::Runtime))
     }
 
     pub(crate) fn has_rules(&self) -> bool {
@@ -322,7 +340,10 @@ impl Options {
         replace(&mut spec.deny, deny);
 
         spec.packages.retain(|package| package.fits(&spec.source));
-        let packages: Vec<_> = install.iter().map(|it| it.resolve(&spec.source)).collect::<Result<_>>()?;
+        let packages: Vec<_> = install
+            .iter()
+            .map(|it| it.resolve(&spec.source))
+            .collect::<Result<_>>()?;
         replace(&mut spec.packages, &packages);
         mounts.iter().try_for_each(Mount::check)?;
         replace(&mut spec.mounts, mounts);
@@ -367,7 +388,11 @@ mod as_map {
     use super::{BTreeMap, Deserialize, Pair, Serialize};
 
     pub fn collect(pairs: &[Pair]) -> BTreeMap<String, String> {
-        pairs.iter().cloned().map(|Pair(key, value)| (key, value)).collect()
+        pairs
+            .iter()
+            .cloned()
+            .map(|Pair(key, value)| (key, value))
+            .collect()
     }
 
     pub fn serialize<S: Serializer>(pairs: &[Pair], serializer: S) -> Result<S::Ok, S::Error> {
@@ -375,6 +400,9 @@ mod as_map {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Pair>, D::Error> {
-        Ok(BTreeMap::deserialize(deserializer)?.into_iter().map(|(key, value)| Pair(key, value)).collect())
+        Ok(BTreeMap::deserialize(deserializer)?
+            .into_iter()
+            .map(|(key, value)| Pair(key, value))
+            .collect())
     }
 }

@@ -43,20 +43,33 @@ impl Package {
 
     /// The same package, from `manager` unless it names its own.
     pub fn or_from(self, manager: Manager) -> Self {
-        Self { manager: self.manager.or(Some(manager)), ..self }
+        Self {
+            manager: self.manager.or(Some(manager)),
+            ..self
+        }
     }
 
     /// Whether it names one exact version, so that installing it again would give the same.
     pub(crate) fn is_pinned(&self) -> bool {
         let version = &self.specifier[self.name().len()..];
-        let is_plain =
-            |version: &str| version.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c));
+        let is_plain = |version: &str| {
+            version
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c))
+        };
         let is_whole = |version: &str| {
-            version.split('.').take(3).filter(|it| it.starts_with(char::is_numeric)).count() == 3
+            version
+                .split('.')
+                .take(3)
+                .filter(|it| it.starts_with(char::is_numeric))
+                .count()
+                == 3
         };
         match version.strip_prefix('@') {
             Some(npm) => is_plain(npm) && is_whole(npm),
-            None => version.split_once("==").is_some_and(|(_, pip)| is_plain(pip.trim())),
+            None => version
+                .split_once("==")
+                .is_some_and(|(_, pip)| is_plain(pip.trim())),
         }
     }
 
@@ -75,29 +88,40 @@ impl Package {
     }
 
     pub(super) fn fits(&self, source: &Source) -> bool {
-        source.runtime().zip(self.manager).is_none_or(|(runtime, manager)| runtime.has(manager))
+        source
+            .runtime()
+            .zip(self.manager)
+            .is_none_or(|(runtime, manager)| runtime.has(manager))
     }
 
     /// Settles its manager for a sandbox made from `source`.
     pub(crate) fn resolve(&self, source: &Source) -> Result<Self> {
-        let implied =
-            source.runtime().and_then(|runtime| runtime.sole_language()).map(|language| language.manager());
+        let implied = source
+            .runtime()
+            .and_then(|runtime| runtime.sole_language())
+            .map(|language| language.manager());
         let Some(manager) = self.manager.or(implied) else {
-            return Err(Error::invalid(format!("{source} has several package managers"))
-                .fix(format!("write pip:{self}, npm:{self} or system:{self}")));
+            return Err(
+                Error::invalid(format!("{source} has several package managers"))
+                    .fix(format!("write pip:{self}, npm:{self} or system:{self}")),
+            );
         };
         let package = self.clone().or_from(manager);
         if !package.fits(source) {
-            return Err(Error::invalid(format!("the runtime {source} cannot use {package}"))
-                .fix("use --runtime node-python, which has both pip and npm"));
+            return Err(
+                Error::invalid(format!("the runtime {source} cannot use {package}"))
+                    .fix("use --runtime node-python, which has both pip and npm"),
+            );
         }
         // To apt, a final '-' means "remove".
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "+-.=~:_".contains(c);
         if manager == Manager::System
             && (!self.specifier.chars().all(is_plain) || self.specifier.ends_with('-'))
         {
-            return Err(Error::invalid(format!("{:?} is not a system package", self.specifier))
-                .fix("write NAME or NAME=VERSION"));
+            return Err(
+                Error::invalid(format!("{:?} is not a system package", self.specifier))
+                    .fix("write NAME or NAME=VERSION"),
+            );
         }
         Ok(package)
     }
@@ -107,22 +131,34 @@ impl FromStr for Package {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let prefixed =
-            text.trim().split_once(':').and_then(|(prefix, rest)| Some((prefix.parse().ok()?, rest)));
+        let prefixed = text
+            .trim()
+            .split_once(':')
+            .and_then(|(prefix, rest)| Some((prefix.parse().ok()?, rest)));
         let (manager, specifier) =
             prefixed.map_or((None, text.trim()), |(manager, rest)| (Some(manager), rest));
-        let package = Self { manager, specifier: specifier.into() };
+        let package = Self {
+            manager,
+            specifier: specifier.into(),
+        };
         let is_name = |name: &str| {
             name.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c))
+                && name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c))
         };
         let well_formed = || {
             let (name, version) = specifier.split_at(package.name().len());
             let scoped = name.strip_prefix('@').and_then(|rest| rest.split_once('/'));
             // Only Debian's versions hold a colon, after an epoch; elsewhere it would start a URL.
-            let is_epoch = |(before, _): (&str, &str)| before.trim_start_matches('=').parse::<u32>().is_ok();
-            scoped.map_or_else(|| is_name(name), |(scope, name)| is_name(scope) && is_name(name))
-                && version.chars().all(|c| c.is_ascii_alphanumeric() || "@=<>!~^*.,+-_[]|: ".contains(c))
+            let is_epoch =
+                |(before, _): (&str, &str)| before.trim_start_matches('=').parse::<u32>().is_ok();
+            scoped.map_or_else(
+                || is_name(name),
+                |(scope, name)| is_name(scope) && is_name(name),
+            ) && version
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "@=<>!~^*.,+-_[]|: ".contains(c))
                 && version.split_once(':').is_none_or(is_epoch)
                 && !version.contains("@.")
         };
@@ -136,7 +172,8 @@ impl FromStr for Package {
 
 impl fmt::Display for Package {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.manager.map_or(Ok(()), |manager| write!(f, "{manager}:"))?;
+        self.manager
+            .map_or(Ok(()), |manager| write!(f, "{manager}:"))?;
         f.write_str(&self.specifier)
     }
 }
@@ -156,15 +193,27 @@ mod tests {
         for text in ["six==1.16.0", "a[x]==2", "zod@3.22.4", "@s/p@1.0.0-rc.1"] {
             assert!(is_pinned(text), "{text}");
         }
-        for text in ["six", "six>=1", "six==1.*", "zod@3", "zod@^3.22.4", "zod@latest", "@s/p"] {
+        for text in [
+            "six",
+            "six>=1",
+            "six==1.*",
+            "zod@3",
+            "zod@^3.22.4",
+            "zod@latest",
+            "@s/p",
+        ] {
             assert!(!is_pinned(text), "{text}");
         }
     }
 
     #[test]
     fn names_and_versions_pass_and_all_else_is_refused() {
-        let good =
-            [("pip:a[x,y]>=1,<2", "a"), ("@s/p@^1.2", "@s/p"), ("SYSTEM:g++=4:14.2-1", "g++"), (" a ", "a")];
+        let good = [
+            ("pip:a[x,y]>=1,<2", "a"),
+            ("@s/p@^1.2", "@s/p"),
+            ("SYSTEM:g++=4:14.2-1", "g++"),
+            (" a ", "a"),
+        ];
         for (text, name) in good {
             assert_eq!(text.parse::<Package>().unwrap().name(), name);
         }

@@ -1,5 +1,5 @@
-//! How napbox's own images are made. Each is tagged with the digest of its recipe, so it is built again
-//! only when that changes.
+//! How napbox's own images are made. Each is tagged with the digest of its recipe, so it is built
+//! again only when that changes.
 
 use std::sync::OnceLock;
 
@@ -45,7 +45,10 @@ impl Recipe {
     }
 
     pub fn words(&self, key: &str) -> impl Iterator<Item = &'static str> {
-        let values = self.settings.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix('='));
+        let values = self
+            .settings
+            .lines()
+            .filter_map(move |line| line.strip_prefix(key)?.strip_prefix('='));
         values.flat_map(str::split_whitespace)
     }
 
@@ -54,7 +57,10 @@ impl Recipe {
     }
 
     fn digest(&self) -> String {
-        let parent = self.parent().map(|parent| Self::of(parent).digest()).unwrap_or_default();
+        let parent = self
+            .parent()
+            .map(|parent| Self::of(parent).digest())
+            .unwrap_or_default();
         digest([&*parent, INSTALL_SYSTEM, self.settings, self.script])
     }
 

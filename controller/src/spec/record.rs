@@ -31,7 +31,12 @@ impl Versioned for Record {
 
 impl Record {
     pub fn new(spec: Spec, instance: Option<Instance>) -> Self {
-        Self { format: Self::FORMAT, spec, instance, unsettled: false }
+        Self {
+            format: Self::FORMAT,
+            spec,
+            instance,
+            unsettled: false,
+        }
     }
 
     pub fn retired(spec: Spec) -> Self {
@@ -84,5 +89,9 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub const ROOT: Self = Self { uid: 0, gid: 0, keep_id: false };
+    pub const ROOT: Self = Self {
+        uid: 0,
+        gid: 0,
+        keep_id: false,
+    };
 }

@@ -47,22 +47,37 @@ pub fn decide(existing: &Existing<'_>, want: &Spec, image: &str, fit: Fit, now: 
     let have = existing.spec;
     let spec = merge(have, want, fit);
     let expires = expiry(existing, spec.lifetime, now);
-    let mut plan = Plan { step: Step::Keep, spec, expires, reasons: Vec::new() };
+    let mut plan = Plan {
+        step: Step::Keep,
+        spec,
+        expires,
+        reasons: Vec::new(),
+    };
     if image != existing.image && have.source == want.source {
-        plan.add(Step::Rebuild, format!("{} is now another image", want.source));
+        plan.add(
+            Step::Rebuild,
+            format!("{} is now another image", want.source),
+        );
     } else if image != existing.image {
-        plan.add(Step::Rebuild, format!("image changes from {} to {}", have.source, want.source));
+        plan.add(
+            Step::Rebuild,
+            format!("image changes from {} to {}", have.source, want.source),
+        );
     }
     for difference in table::differences(have, &plan.spec) {
         plan.add(difference.step, difference.reason);
     }
     let has_ended = existing.expires.is_some_and(|end| end <= now);
-    let is_dying =
-        expires.zip(want.lifetime.duration()).is_some_and(|(end, lifetime)| end < now + lifetime / 4);
+    let is_dying = expires
+        .zip(want.lifetime.duration())
+        .is_some_and(|(end, lifetime)| end < now + lifetime / 4);
     if !existing.busy && has_ended {
         plan.add(Step::Rebuild, "its lifetime has ended".into());
     } else if !existing.busy && is_dying {
-        plan.add(Step::Rebuild, "less than a quarter of its lifetime is left".into());
+        plan.add(
+            Step::Rebuild,
+            "less than a quarter of its lifetime is left".into(),
+        );
     }
     plan
 }
@@ -71,7 +86,12 @@ impl Plan {
     /// For a sandbox that needs a new container whatever is asked, for this `reason`.
     pub fn anew(have: &Spec, want: &Spec, fit: Fit, reason: &str) -> Self {
         let spec = merge(have, want, fit);
-        let mut plan = Self { step: Step::Rebuild, spec, expires: None, reasons: vec![reason.into()] };
+        let mut plan = Self {
+            step: Step::Rebuild,
+            spec,
+            expires: None,
+            reasons: vec![reason.into()],
+        };
         for difference in table::differences(have, &plan.spec) {
             plan.add(difference.step, difference.reason);
         }
@@ -86,15 +106,18 @@ impl Plan {
     }
 }
 
-/// A shorter lifetime counts from now and never ends later than the old one; a longer one never ends sooner.
+/// A shorter lifetime counts from now and never ends later than the old one; a longer one never
+/// ends sooner.
 fn expiry(existing: &Existing<'_>, lifetime: Timeout, now: Duration) -> Option<Duration> {
     let length = lifetime.duration()?;
-    Some(match (lifetime.cmp(&existing.spec.lifetime), existing.expires) {
-        (_, None) => now + length,
-        (std::cmp::Ordering::Less, Some(end)) => end.min(now + length),
-        (std::cmp::Ordering::Equal, Some(end)) => end,
-        (std::cmp::Ordering::Greater, Some(end)) => end.max(existing.created + length),
-    })
+    Some(
+        match (lifetime.cmp(&existing.spec.lifetime), existing.expires) {
+            (_, None) => now + length,
+            (std::cmp::Ordering::Less, Some(end)) => end.min(now + length),
+            (std::cmp::Ordering::Equal, Some(end)) => end,
+            (std::cmp::Ordering::Greater, Some(end)) => end.max(existing.created + length),
+        },
+    )
 }
 
 #[cfg(test)]
@@ -136,11 +159,23 @@ mod tests {
 
     fn aged(spec: &Spec, age: Duration, busy: bool) -> Existing<'_> {
         let created = NOW - age;
-        Existing { spec, image: "a", created, expires: spec.lifetime.duration().map(|it| created + it), busy }
+        Existing {
+            spec,
+            image: "a",
+            created,
+            expires: spec.lifetime.duration().map(|it| created + it),
+            busy,
+        }
     }
 
     fn ask(have: &Spec, want: &Spec) -> Plan {
-        decide(&aged(have, Duration::ZERO, false), want, "a", Fit::AtLeast, NOW)
+        decide(
+            &aged(have, Duration::ZERO, false),
+            want,
+            "a",
+            Fit::AtLeast,
+            NOW,
+        )
     }
 
     proptest! {
@@ -199,7 +234,13 @@ mod tests {
             packages: [text.parse().unwrap()].into(),
             ..Spec::new(Timeout::Off, Timeout::Off)
         };
-        assert_eq!(ask(&with("pip:My_Pkg==1"), &with("pip:my-pkg")).step, Step::Keep);
-        assert_eq!(ask(&with("pip:a==1"), &with("pip:a==2")).spec, with("pip:a==2"));
+        assert_eq!(
+            ask(&with("pip:My_Pkg==1"), &with("pip:my-pkg")).step,
+            Step::Keep
+        );
+        assert_eq!(
+            ask(&with("pip:a==1"), &with("pip:a==2")).spec,
+            with("pip:a==2")
+        );
     }
 }

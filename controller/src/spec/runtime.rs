@@ -58,12 +58,17 @@ impl Runtime {
     }
 
     pub(crate) fn has(self, manager: Manager) -> bool {
-        self.languages().iter().any(|language| language.manager() == manager)
+        self.languages()
+            .iter()
+            .any(|language| language.manager() == manager)
     }
 
     /// The language that it exists for, if there is just one.
     pub(crate) fn sole_language(self) -> Option<Language> {
-        self.languages().first().copied().filter(|language| language.runtime() == self)
+        self.languages()
+            .first()
+            .copied()
+            .filter(|language| language.runtime() == self)
     }
 }
 

@@ -1,7 +1,9 @@
-//! The forms in which records and checkpoints are stored. What a release has written has to load in every later one.
+//! The forms in which records and checkpoints are stored. What a release has written has to load in
+//! every later one.
 //!
-//! To add a field, give it `#[serde(default)]` with the value that means what older files meant. Any other change
-//! takes a new format number, and a step in [`read`] that rewrites the JSON of the one before.
+//! To add a field, give it `#[serde(default)]` with the value that means what older files meant.
+//! Any other change takes a new format number, and a step in [`read`] that rewrites the JSON of the
+//! one before.
 
 use std::{
     cmp::Ordering,
@@ -15,7 +17,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Cpus, Isolation, Mount, Network, Package, Size, Source, Span, Spec, Timeout, User};
 
-/// A [`Spec`] on disk. It has to name every field, so the compiler asks what older files mean for a new one.
+/// A [`Spec`] on disk. It has to name every field, so the compiler asks what older files mean for a
+/// new one.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Spec")]
 pub(crate) struct StoredSpec {
@@ -58,7 +61,10 @@ pub(crate) enum Unreadable {
 impl fmt::Display for Unreadable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Later(format) => write!(f, "it has format {format}, which needs a later napbox than this"),
+            Self::Later(format) => write!(
+                f,
+                "it has format {format}, which needs a later napbox than this"
+            ),
             Self::Damaged(problem) => f.write_str(problem),
         }
     }
@@ -83,7 +89,11 @@ pub(crate) fn read<T: Versioned>(json: &[u8]) -> Result<T, Unreadable> {
     let parsed = serde_json::from_slice::<T>(json);
     let format = match &parsed {
         Ok(stored) => stored.format(),
-        Err(_) => serde_json::from_slice::<Header>(json).map_err(damaged)?.format,
+        Err(_) => {
+            serde_json::from_slice::<Header>(json)
+                .map_err(damaged)?
+                .format
+        }
     };
     match format.cmp(&T::FORMAT) {
         Ordering::Equal => parsed.map_err(damaged),
@@ -94,5 +104,8 @@ pub(crate) fn read<T: Versioned>(json: &[u8]) -> Result<T, Unreadable> {
 
 /// Stands in a listing for a spec that cannot be read. Nothing is ever made from it.
 pub(crate) fn unknown_spec() -> Spec {
-    Spec { source: Source::Image("unknown".into()), ..Spec::new(Timeout::Off, Timeout::Off) }
+    Spec {
+        source: Source::Image("unknown".into()),
+        ..Spec::new(Timeout::Off, Timeout::Off)
+    }
 }

@@ -133,13 +133,17 @@ fn rebuild(_old: &Spec, _new: &Spec) -> Step {
     Step::Rebuild
 }
 
-/// Two names may be of one image, and one name of two, so images are compared apart from this table.
+/// Two names may be of one image, and one name of two, so images are compared apart from this
+/// table.
 fn by_image_id(_old: &Spec, _new: &Spec) -> Step {
     Step::Keep
 }
 
 fn if_microvm(old: &Spec, new: &Spec) -> Step {
-    if [old, new].iter().all(|spec| spec.isolation == Isolation::Microvm) {
+    if [old, new]
+        .iter()
+        .all(|spec| spec.isolation == Isolation::Microvm)
+    {
         Step::Rebuild
     } else {
         Step::Keep
@@ -150,7 +154,11 @@ fn if_microvm(old: &Spec, new: &Spec) -> Step {
 fn by_manager(old: &Spec, new: &Spec) -> Step {
     let same_image = old.packages_of(Manager::System) == new.packages_of(Manager::System);
     let has_mount = old.mounts_node_modules() || new.packages_of(Manager::Npm).is_empty();
-    if same_image && has_mount { Step::Adjust } else { Step::Rebuild }
+    if same_image && has_mount {
+        Step::Adjust
+    } else {
+        Step::Rebuild
+    }
 }
 
 trait Grows {
@@ -171,9 +179,17 @@ grows_by_order!(Size, Cpus, u32);
 /// A pinned package serves its bare name, and gives way to another pin.
 impl Grows for BTreeSet<Package> {
     fn grown_to(&self, want: &Self) -> Self {
-        let missing: Vec<_> = want.iter().filter(|new| !self.iter().any(|old| old.satisfies(new))).collect();
-        let stays = |old: &&Package| want.contains(old) || !missing.iter().any(|new| new.is_same_as(old));
-        self.iter().filter(stays).chain(missing.iter().copied()).cloned().collect()
+        let missing: Vec<_> = want
+            .iter()
+            .filter(|new| !self.iter().any(|old| old.satisfies(new)))
+            .collect();
+        let stays =
+            |old: &&Package| want.contains(old) || !missing.iter().any(|new| new.is_same_as(old));
+        self.iter()
+            .filter(stays)
+            .chain(missing.iter().copied())
+            .cloned()
+            .collect()
     }
 }
 
@@ -195,7 +211,9 @@ macro_rules! shown_as_typed {
         }
     )*};
 }
-shown_as_typed!(Source, Network, Isolation, User, Size, Cpus, u32, Timeout, Span, String);
+shown_as_typed!(
+    Source, Network, Isolation, User, Size, Cpus, u32, Timeout, Span, String
+);
 
 impl Value for bool {
     fn shown(&self) -> String {
@@ -218,7 +236,11 @@ impl<T: Value> Value for Option<T> {
 impl<T: Display> Value for BTreeSet<T> {
     fn shown(&self) -> String {
         let items: Vec<String> = self.iter().map(T::to_string).collect();
-        if items.is_empty() { "nothing".into() } else { items.join(", ") }
+        if items.is_empty() {
+            "nothing".into()
+        } else {
+            items.join(", ")
+        }
     }
 }
 
@@ -230,6 +252,9 @@ impl Value for BTreeMap<String, String> {
 
     fn change(&self, new: &Self) -> String {
         let differs = |name: &&String| self.get(*name) != new.get(*name);
-        format!("for {}", BTreeSet::from_iter(self.keys().chain(new.keys()).filter(differs)).shown())
+        format!(
+            "for {}",
+            BTreeSet::from_iter(self.keys().chain(new.keys()).filter(differs)).shown()
+        )
     }
 }

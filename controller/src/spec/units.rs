@@ -64,7 +64,10 @@ impl Size {
 fn scale(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = format!("{whole}{fraction}");
-    let digits: u128 = digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+    let digits: u128 = digits
+        .parse()
+        .ok()
+        .filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
     let divisor = 10u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
     u64::try_from(digits.checked_mul(unit.into())? / divisor).ok()
 }
@@ -79,11 +82,19 @@ impl FromStr for Size {
             return Err(Error::invalid(format!("{number} has no unit"))
                 .fix(format!("write {number}m for MiB or {number}g for GiB")));
         }
-        let spellings = |letter: char| ["", "b", "i", "ib"].map(|suffix| format!("{letter}{suffix}"));
-        let prefixed = "kmgt".chars().position(|letter| spellings(letter).iter().any(|it| it == unit));
-        let power = if unit == "b" { Some(0) } else { prefixed.map(|index| index + 1) };
-        let bytes =
-            power.and_then(|power| scale(number.trim(), 1 << (10 * power))).filter(|bytes| *bytes <= LARGEST);
+        let spellings =
+            |letter: char| ["", "b", "i", "ib"].map(|suffix| format!("{letter}{suffix}"));
+        let prefixed = "kmgt"
+            .chars()
+            .position(|letter| spellings(letter).iter().any(|it| it == unit));
+        let power = if unit == "b" {
+            Some(0)
+        } else {
+            prefixed.map(|index| index + 1)
+        };
+        let bytes = power
+            .and_then(|power| scale(number.trim(), 1 << (10 * power)))
+            .filter(|bytes| *bytes <= LARGEST);
         bytes.map(Self).ok_or_else(|| {
             Error::invalid(format!("{text:?} is not a size of up to 1024 TiB"))
                 .fix("write it like 512m or 1.5g")
@@ -93,8 +104,11 @@ impl FromStr for Size {
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power =
-            if self.0 == 0 { 0 } else { (self.0.trailing_zeros() as usize / 10).min(UNITS.len() - 1) };
+        let power = if self.0 == 0 {
+            0
+        } else {
+            (self.0.trailing_zeros() as usize / 10).min(UNITS.len() - 1)
+        };
         write!(f, "{}{}", self.0 >> (10 * power), UNITS[power])
     }
 }
@@ -113,13 +127,19 @@ impl FromStr for Span {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        napbox_protocol::duration::parse(text).map(Self).map_err(Error::invalid)
+        napbox_protocol::duration::parse(text)
+            .map(Self)
+            .map_err(Error::invalid)
     }
 }
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&humantime::format_duration(self.0).to_string().replace(' ', ""))
+        f.write_str(
+            &humantime::format_duration(self.0)
+                .to_string()
+                .replace(' ', ""),
+        )
     }
 }
 
@@ -135,7 +155,11 @@ pub enum Timeout {
 impl Timeout {
     /// The duration, unless it is off.
     pub fn duration(self) -> Option<Duration> {
-        if let Self::After(duration) = self { Some(duration) } else { None }
+        if let Self::After(duration) = self {
+            Some(duration)
+        } else {
+            None
+        }
     }
 }
 
@@ -159,7 +183,11 @@ impl FromStr for Timeout {
 
 impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Self::After(duration) = self { Span(*duration).fmt(f) } else { f.write_str("off") }
+        if let Self::After(duration) = self {
+            Span(*duration).fmt(f)
+        } else {
+            f.write_str("off")
+        }
     }
 }
 
@@ -191,10 +219,13 @@ impl FromStr for Cpus {
 
     fn from_str(text: &str) -> Result<Self> {
         let millis = scale(text.trim(), 1000).and_then(|millis| u32::try_from(millis).ok());
-        millis.filter(|millis| *millis >= 10).map(Self).ok_or_else(|| {
-            Error::invalid(format!("{text:?} is not a number of CPUs"))
-                .fix("write 0.01 or more, like 0.5 or 2")
-        })
+        millis
+            .filter(|millis| *millis >= 10)
+            .map(Self)
+            .ok_or_else(|| {
+                Error::invalid(format!("{text:?} is not a number of CPUs"))
+                    .fix("write 0.01 or more, like 0.5 or 2")
+            })
     }
 }
 
@@ -226,13 +257,34 @@ mod tests {
 
     #[test]
     fn sizes_and_durations_take_any_spelling_but_need_a_unit() {
-        for text in ["1.5G", "1536m", "1536MiB", " 1536 mb ", "1536Mi", "1572864K"] {
+        for text in [
+            "1.5G",
+            "1536m",
+            "1536MiB",
+            " 1536 mb ",
+            "1536Mi",
+            "1572864K",
+        ] {
             assert_eq!(text.parse(), Ok(Size::mib(1536)), "{text}");
         }
-        assert_eq!("1H30M".parse(), Ok(Timeout::After(Duration::from_secs(5400))));
+        assert_eq!(
+            "1H30M".parse(),
+            Ok(Timeout::After(Duration::from_secs(5400)))
+        );
         assert_eq!("OFF".parse(), Ok(Timeout::Off));
-        assert!("512".parse::<Size>().unwrap_err().to_string().contains("512m"));
-        assert!("90".parse::<Span>().unwrap_err().to_string().contains("90s"));
+        assert!(
+            "512"
+                .parse::<Size>()
+                .unwrap_err()
+                .to_string()
+                .contains("512m")
+        );
+        assert!(
+            "90".parse::<Span>()
+                .unwrap_err()
+                .to_string()
+                .contains("90s")
+        );
         for text in ["", "m", "-1m", "+1m", "1e3m", "1.2.3g", "9999999t", "1é"] {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }

@@ -33,7 +33,8 @@ macro_rules! schema {
         #[cfg(feature = "cli")]
         impl utoipa::PartialSchema for $type {
             fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
-                let $it = utoipa::openapi::ObjectBuilder::new().schema_type(utoipa::openapi::Type::String);
+                let $it = utoipa::openapi::ObjectBuilder::new()
+                    .schema_type(utoipa::openapi::Type::String);
                 $build.into()
             }
         }
@@ -118,8 +119,14 @@ const MAX_NAME: usize = 64;
 
 /// Names go into paths and container names, so they are plain.
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    if plain && name.starts_with(char::is_alphanumeric) && name.len() <= MAX_NAME && !name.contains("..") {
+    let plain = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain
+        && name.starts_with(char::is_alphanumeric)
+        && name.len() <= MAX_NAME
+        && !name.contains("..")
+    {
         return Ok(());
     }
     let shown: String = name.chars().take(2 * MAX_NAME).collect();
@@ -137,7 +144,9 @@ pub(crate) fn check_variable(name: &str, value: &str) -> Result<()> {
             .fix("give a name with no '=', and no NUL"));
     }
     if name.len() + value.len() > MAX_VARIABLE {
-        return Err(Error::invalid(format!("the variable {name} is over 128 KiB")).fix("pass it in a file"));
+        return Err(
+            Error::invalid(format!("the variable {name} is over 128 KiB")).fix("pass it in a file"),
+        );
     }
     Ok(())
 }
@@ -150,9 +159,13 @@ impl FromStr for Pair {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or_else(|| {
-            Error::invalid(format!("{text:?} is not KEY=VALUE")).fix("give a name, then '=', then the value")
-        })?;
+        let (key, value) = text
+            .split_once('=')
+            .filter(|(key, _)| !key.is_empty())
+            .ok_or_else(|| {
+                Error::invalid(format!("{text:?} is not KEY=VALUE"))
+                    .fix("give a name, then '=', then the value")
+            })?;
         Ok(Self(key.into(), value.into()))
     }
 }
@@ -172,12 +185,19 @@ impl Mount {
     pub(super) fn check(&self) -> Result<()> {
         let target = &self.target;
         if !target.is_absolute() || target.components().any(|part| part == Component::ParentDir) {
-            return Err(Error::invalid(format!("cannot mount at {}", target.display()))
-                .fix("give an absolute path with no '..', like ./data:/data"));
+            return Err(
+                Error::invalid(format!("cannot mount at {}", target.display()))
+                    .fix("give an absolute path with no '..', like ./data:/data"),
+            );
         }
-        let hides_ours =
-            [WORKSPACE, WORKSPACE_ALIAS, HOME].iter().any(|ours| Path::new(ours).starts_with(target));
-        if hides_ours || ["/.napbox", "/proc"].iter().any(|ours| target.starts_with(ours)) {
+        let hides_ours = [WORKSPACE, WORKSPACE_ALIAS, HOME]
+            .iter()
+            .any(|ours| Path::new(ours).starts_with(target));
+        if hides_ours
+            || ["/.napbox", "/proc"]
+                .iter()
+                .any(|ours| target.starts_with(ours))
+        {
             return Err(Error::invalid(format!(
                 "a mount at {} would hide what napbox needs",
                 target.display()
@@ -198,13 +218,18 @@ impl FromStr for Mount {
             }
             _ => (text, false),
         };
-        let (source, target) =
-            paths.rsplit_once(':').filter(|(source, _)| !source.is_empty()).ok_or_else(|| {
+        let (source, target) = paths
+            .rsplit_once(':')
+            .filter(|(source, _)| !source.is_empty())
+            .ok_or_else(|| {
                 Error::invalid(format!("{text:?} is not a mount"))
                     .fix("write SRC:DST, or SRC:DST:rw to allow writing")
             })?;
-        let mount =
-            Self { source: source.into(), target: Path::new(target).components().collect(), writable };
+        let mount = Self {
+            source: source.into(),
+            target: Path::new(target).components().collect(),
+            writable,
+        };
         mount.check()?;
         Ok(mount)
     }

@@ -16,12 +16,19 @@ fn cp_reaches_what_commands_see() {
         ("data/../y", "/workspace/y"),
         ("../tmp/deep/z", "/tmp/deep/z"),
     ] {
-        let look =
-            format!("napbox cp new 'job:{path}'; napbox exec job 'cat {seen}'; napbox cp 'job:{path}' -");
+        let look = format!(
+            "napbox cp new 'job:{path}'; napbox exec job 'cat {seen}'; napbox cp 'job:{path}' -"
+        );
         assert_eq!(world.ok(&look), "new\nnew", "{path}");
     }
-    assert_eq!(world.ok("cat data/x; napbox cp job:data/f -"), "new\nmounted");
-    assert_eq!(world.ok("napbox cp job:/etc/os-release -"), world.ok("napbox exec job cat /etc/os-release"));
+    assert_eq!(
+        world.ok("cat data/x; napbox cp job:data/f -"),
+        "new\nmounted"
+    );
+    assert_eq!(
+        world.ok("napbox cp job:/etc/os-release -"),
+        world.ok("napbox exec job cat /etc/os-release")
+    );
     world.fails("napbox cp new job:/ro/y", 1, &["/ro/y", "Read-only"]);
     world.fails("napbox cp job:/etc/shadow .", 1, &["denied"]);
     world.fails("napbox cp job:/.napbox/gate/control .", 1, &["denied"]);
@@ -46,13 +53,30 @@ async fn the_library_renames_lists_and_names_each_failure() {
         for name in ["a.py", "sub/b.py", "sub/c.txt", ".hidden/d.py"] {
             files.write(format!("{top}/{name}"), name).await.unwrap();
         }
-        files.rename(format!("{top}/sub"), format!("{top}/moved/sub")).await.unwrap();
+        files
+            .rename(format!("{top}/sub"), format!("{top}/moved/sub"))
+            .await
+            .unwrap();
         assert!(!files.exists(format!("{top}/sub")).await.unwrap());
         let found = files.glob(top, "**/*.py").await.unwrap();
-        assert_eq!(found.iter().map(|entry| &*entry.path).collect::<Vec<_>>(), ["a.py", "moved/sub/b.py"]);
-        assert_eq!(files.read(top).await.unwrap_err().kind, ErrorKind::IsAFolder, "{top}");
-        assert_eq!(files.read(format!("{top}/none")).await.unwrap_err().kind, ErrorKind::NotFound, "{top}");
-        sandbox.exec(Command::shell(format!("chmod 0 {top}/a.py"))).await.unwrap();
+        assert_eq!(
+            found.iter().map(|entry| &*entry.path).collect::<Vec<_>>(),
+            ["a.py", "moved/sub/b.py"]
+        );
+        assert_eq!(
+            files.read(top).await.unwrap_err().kind,
+            ErrorKind::IsAFolder,
+            "{top}"
+        );
+        assert_eq!(
+            files.read(format!("{top}/none")).await.unwrap_err().kind,
+            ErrorKind::NotFound,
+            "{top}"
+        );
+        sandbox
+            .exec(Command::shell(format!("chmod 0 {top}/a.py")))
+            .await
+            .unwrap();
         assert_eq!(
             files.read(format!("{top}/a.py")).await.unwrap_err().kind,
             ErrorKind::PermissionDenied,
@@ -83,7 +107,11 @@ fn one_tar_keeps_modes_times_and_links_here_and_through_a_server() {
             napbox run --runtime bash --in tree:/tmp/tree --out /tmp/tree:ran true"
         ));
         for copy in ["copied", "ran"] {
-            assert_eq!(world.ok(&format!("diff -r tree {copy}; cd {copy}; {LOOK}")), original, "{prelude}");
+            assert_eq!(
+                world.ok(&format!("diff -r tree {copy}; cd {copy}; {LOOK}")),
+                original,
+                "{prelude}"
+            );
         }
     }
 }
@@ -91,9 +119,14 @@ fn one_tar_keeps_modes_times_and_links_here_and_through_a_server() {
 #[test]
 fn outputs_are_picked_by_globs() {
     let world = World::new();
-    let ran = world.sh("napbox run --runtime bash --out '**/*.xml:reports' --out '*.log' --out '*.none' \
-        'mkdir -p a/b; touch top.xml a/b/deep.xml a/other one.log two.log'");
-    assert!(ran.code == 0 && ran.stderr.contains("no output *.none"), "{ran:?}");
+    let ran = world.sh(
+        "napbox run --runtime bash --out '**/*.xml:reports' --out '*.log' --out '*.none' \
+        'mkdir -p a/b; touch top.xml a/b/deep.xml a/other one.log two.log'",
+    );
+    assert!(
+        ran.code == 0 && ran.stderr.contains("no output *.none"),
+        "{ran:?}"
+    );
     assert_eq!(
         world.ok("find . -type f | sort | xargs"),
         "./one.log ./reports/a/b/deep.xml ./reports/top.xml ./two.log"

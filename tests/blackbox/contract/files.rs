@@ -10,7 +10,9 @@ fn the_caller_owns_what_the_sandbox_makes() {
     world.ok("napbox exec job 'echo inside >file; mkdir -p locked/deep; touch locked/deep/x; chmod 000 locked/deep locked'");
     let workspace = world.info("job")["workspace"].as_str().unwrap().to_owned();
     assert_eq!(fs::metadata(&workspace).unwrap().mode() & 0o002, 0);
-    world.ok(&format!("echo outside >>{workspace}/file; echo new >new; napbox cp new job:made/here"));
+    world.ok(&format!(
+        "echo outside >>{workspace}/file; echo new >new; napbox cp new job:made/here"
+    ));
     assert_eq!(
         world.ok("napbox exec job 'echo more >>made/here; touch made/x; cat file made/here'"),
         "inside\noutside\nnew\nmore"
@@ -44,16 +46,44 @@ async fn paths_stay_beneath_the_workspace() {
         canary.display()
     );
     world.ok(&format!("napbox exec job 'mkdir d; echo x >d/f; {links}'"));
-    let files = world.fleet().sandbox("job").await.unwrap().workspace().unwrap();
+    let files = world
+        .fleet()
+        .sandbox("job")
+        .await
+        .unwrap()
+        .workspace()
+        .unwrap();
 
     world.ok(&format!("mkfifo {}/pipe", files.path().display()));
 
-    for inside in ["d/f", "./d//f", "/workspace/d/f", "/sandbox/d/f", "abs/f", "rel"] {
+    for inside in [
+        "d/f",
+        "./d//f",
+        "/workspace/d/f",
+        "/sandbox/d/f",
+        "abs/f",
+        "rel",
+    ] {
         assert_eq!(files.read(inside).unwrap(), b"x\n", "{inside}");
     }
-    for outside in ["../record.json", "d/../d/f", "/etc/passwd", "/workspaces/d/f", "out", "up"] {
-        assert_eq!(files.read(outside).unwrap_err().kind, ErrorKind::OutsideWorkspace, "{outside}");
-        assert_eq!(files.write(outside, "x").unwrap_err().kind, ErrorKind::OutsideWorkspace, "{outside}");
+    for outside in [
+        "../record.json",
+        "d/../d/f",
+        "/etc/passwd",
+        "/workspaces/d/f",
+        "out",
+        "up",
+    ] {
+        assert_eq!(
+            files.read(outside).unwrap_err().kind,
+            ErrorKind::OutsideWorkspace,
+            "{outside}"
+        );
+        assert_eq!(
+            files.write(outside, "x").unwrap_err().kind,
+            ErrorKind::OutsideWorkspace,
+            "{outside}"
+        );
     }
     assert!(files.read("pipe").is_err() && files.write("pipe", "x").is_err());
     world.fails("napbox cp job:pipe .", 1, &["FIFO"]);
@@ -63,9 +93,19 @@ async fn paths_stay_beneath_the_workspace() {
     upload.write_all(b"streamed").unwrap();
     upload.finish().unwrap();
     drop(files.upload("abs/new/big").unwrap());
-    let listed: Vec<_> =
-        files.list("d/new").unwrap().into_iter().map(|entry| (entry.name, entry.kind)).collect();
-    assert_eq!(listed, [("big".into(), EntryKind::File), ("deeper".into(), EntryKind::Folder)]);
+    let listed: Vec<_> = files
+        .list("d/new")
+        .unwrap()
+        .into_iter()
+        .map(|entry| (entry.name, entry.kind))
+        .collect();
+    assert_eq!(
+        listed,
+        [
+            ("big".into(), EntryKind::File),
+            ("deeper".into(), EntryKind::Folder)
+        ]
+    );
     assert_eq!(files.stat("d/new/big").unwrap().size, 8);
     files.remove("out").unwrap();
     files.remove("d").unwrap();

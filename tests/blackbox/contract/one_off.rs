@@ -47,8 +47,14 @@ fn nothing_passes_from_one_run_to_the_next() {
     assert_eq!(world.ok(r#"napbox run -e "$LOOK""#), pristine);
     // Under gVisor each run has a container of its own. Elsewhere one has to have served all three.
     let is_gvisor = std::env::var("NAPBOX_ISOLATION").is_ok_and(|level| level == "gvisor");
-    assert_eq!((spare.len(), world.containers()), (usize::from(!is_gvisor), spare.clone()));
-    assert!(pristine.contains("[] True") && pristine.ends_with("[]"), "{pristine}");
+    assert_eq!(
+        (spare.len(), world.containers()),
+        (usize::from(!is_gvisor), spare.clone())
+    );
+    assert!(
+        pristine.contains("[] True") && pristine.ends_with("[]"),
+        "{pristine}"
+    );
     assert_eq!(world.json("napbox ls --json"), serde_json::json!([]));
 }
 
@@ -81,7 +87,9 @@ fn a_session_keeps_files_and_variables() {
     let world = World::new();
     world.ok("napbox run --persistent --runtime bash --env GIVEN=1 -e 'echo data >/sandbox/state.txt; export SET=2'");
     assert_eq!(
-        world.ok("napbox run --persistent --runtime bash -e 'cat /sandbox/state.txt; echo $GIVEN $SET'"),
+        world.ok(
+            "napbox run --persistent --runtime bash -e 'cat /sandbox/state.txt; echo $GIVEN $SET'"
+        ),
         "data\n1 2"
     );
 }
@@ -92,12 +100,26 @@ fn a_filtered_network_reaches_what_is_allowed_and_nothing_else() {
     let (allowed, _) = web_server("127.0.0.2");
     let (other, seen) = web_server("127.0.0.2");
     let get = |port| {
-        format!("print(__import__('urllib.request').request.urlopen('http://127.0.0.2:{port}').read())")
+        format!(
+            "print(__import__('urllib.request').request.urlopen('http://127.0.0.2:{port}').read())"
+        )
     };
-    world.ok(&format!("napbox create job --runtime python --allow 127.0.0.2:{allowed}"));
-    assert_eq!(world.ok(&format!("napbox exec job python3 -c \"{}\"", get(allowed))), "b'hello'");
-    world.fails(&format!("napbox exec job python3 -c \"{}\"", get(other)), 1, &["403", "--allow 127.0.0.2"]);
-    assert_eq!((seen.lock().unwrap().len(), world.containers().len()), (0, 2));
+    world.ok(&format!(
+        "napbox create job --runtime python --allow 127.0.0.2:{allowed}"
+    ));
+    assert_eq!(
+        world.ok(&format!("napbox exec job python3 -c \"{}\"", get(allowed))),
+        "b'hello'"
+    );
+    world.fails(
+        &format!("napbox exec job python3 -c \"{}\"", get(other)),
+        1,
+        &["403", "--allow 127.0.0.2"],
+    );
+    assert_eq!(
+        (seen.lock().unwrap().len(), world.containers().len()),
+        (0, 2)
+    );
     world.ok("napbox stop job");
     eventually("the proxy has gone too", || world.containers().len() == 1);
 }
@@ -107,7 +129,9 @@ fn packages_of_both_kinds_are_installed() {
     let world = World::new();
     let code = "import six, subprocess; print(six.__version__, subprocess.getoutput('hello'))";
     assert_eq!(
-        world.ok(&format!("napbox run --install six==1.16.0 --install system:hello -e \"{code}\"")),
+        world.ok(&format!(
+            "napbox run --install six==1.16.0 --install system:hello -e \"{code}\""
+        )),
         "1.16.0 Hello, world!"
     );
 }

@@ -35,11 +35,23 @@ pub(super) struct Parts {
 impl EngineBackend {
     /// Does not start it. On failure the new kit is gone again.
     pub(super) async fn assemble(&self, parts: Parts) -> Result<Container> {
-        let Parts { role, name, folder, spec, owner, provisions, indexes } = parts;
+        let Parts {
+            role,
+            name,
+            folder,
+            spec,
+            owner,
+            provisions,
+            indexes,
+        } = parts;
         let created = wall_clock();
         let instance = Instance {
             id: String::new(),
-            generation: if role == Role::Named { random_id()[..6].to_owned() } else { role.to_string() },
+            generation: if role == Role::Named {
+                random_id()[..6].to_owned()
+            } else {
+                role.to_string()
+            },
             protocol: VERSION,
             backend: Some(self.engine.identity().await?),
             image: provisions.image.clone(),
@@ -48,11 +60,19 @@ impl EngineBackend {
             created,
             expires: spec.lifetime.duration().map(|lifetime| created + lifetime),
         };
-        let mut container = Container { role, name, folder, spec, instance, indexes };
+        let mut container = Container {
+            role,
+            name,
+            folder,
+            spec,
+            instance,
+            indexes,
+        };
         match self.create(&container, provisions).await {
             Ok(id) => container.instance.id = id,
             Err(error) => {
-                self.notices.note_leftover(self.state.discard(&container.kit()).await);
+                self.notices
+                    .note_leftover(self.state.discard(&container.kit()).await);
                 return Err(error);
             }
         }
@@ -76,8 +96,12 @@ impl EngineBackend {
 }
 
 fn make_folders(container: &Container) -> Result<()> {
-    // The watchdog joins the control folder's group, and the setgid bit keeps what it makes there in ours.
-    for shared in [container.control(), container.control().join(journal::FOLDER)] {
+    // The watchdog joins the control folder's group, and the setgid bit keeps what it makes there
+    // in ours.
+    for shared in [
+        container.control(),
+        container.control().join(journal::FOLDER),
+    ] {
         if shared.symlink_metadata().is_err() {
             make_folder(&shared, 0o2770)?;
         }
@@ -88,7 +112,9 @@ fn make_folders(container: &Container) -> Result<()> {
     if container.spec.network == Network::Filtered {
         make_folder(&container.outer_control().join(PROXY), 0o2770)?;
     }
-    let own_workspace = container.workspace().filter(|_| container.spec.workspace.is_none());
+    let own_workspace = container
+        .workspace()
+        .filter(|_| container.spec.workspace.is_none());
     for own in own_workspace.into_iter().chain(container.home()) {
         if !own.exists() {
             make_folder(&own, 0o755)?;

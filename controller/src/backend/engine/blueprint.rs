@@ -25,9 +25,16 @@ use crate::{
 /// The name under which engines know gVisor.
 pub(crate) const RUNSC: &str = "runsc";
 
-/// The watchdog drops CHOWN and SETPCAP as soon as it has started, and uses DAC_OVERRIDE only to measure the disk.
-pub(super) const WATCHDOG_CAPABILITIES: [&str; 6] =
-    ["SETUID", "SETGID", "SETPCAP", "KILL", "CHOWN", "DAC_OVERRIDE"];
+/// The watchdog drops CHOWN and SETPCAP as soon as it has started, and uses DAC_OVERRIDE only to
+/// measure the disk.
+pub(super) const WATCHDOG_CAPABILITIES: [&str; 6] = [
+    "SETUID",
+    "SETGID",
+    "SETPCAP",
+    "KILL",
+    "CHOWN",
+    "DAC_OVERRIDE",
+];
 const GUEST_REFUSALS: &str = "/.napbox/gate/refusals";
 const PACKAGE_MANAGER_CAPABILITIES: [&str; 1] = ["FOWNER"];
 
@@ -40,7 +47,10 @@ struct Scratch {
 
 impl Container {
     fn is_mounted_at(&self, path: &str) -> bool {
-        self.spec.mounts.iter().any(|mount| mount.target == Path::new(path))
+        self.spec
+            .mounts
+            .iter()
+            .any(|mount| mount.target == Path::new(path))
     }
 
     /// Together they take at most half of the memory, which their contents count against.
@@ -49,20 +59,38 @@ impl Container {
         let mut folders = Vec::new();
         if self.role.is_in_memory() {
             if self.workspace().is_none() {
-                folders.push(Scratch { path: WORKSPACE, size: memory / 4, mode: "755" });
+                folders.push(Scratch {
+                    path: WORKSPACE,
+                    size: memory / 4,
+                    mode: "755",
+                });
             }
-            folders.push(Scratch { path: HOME, size: memory / 8, mode: "755" });
+            folders.push(Scratch {
+                path: HOME,
+                size: memory / 8,
+                mode: "755",
+            });
         }
         if self.spec.read_only && !self.is_mounted_at("/tmp") {
-            folders.push(Scratch { path: "/tmp", size: memory / 8, mode: "1777" });
+            folders.push(Scratch {
+                path: "/tmp",
+                size: memory / 8,
+                mode: "1777",
+            });
         }
         folders
     }
 
     fn tmpfs(&self) -> HashMap<String, String> {
-        let mut options = HashMap::from([(GATE.into(), "rw,noexec,nosuid,nodev,mode=700,size=64k".into())]);
+        let mut options = HashMap::from([(
+            GATE.into(),
+            "rw,noexec,nosuid,nodev,mode=700,size=64k".into(),
+        )]);
         for Scratch { path, size, mode } in self.scratch() {
-            options.insert(path.into(), format!("rw,exec,nosuid,nodev,mode={mode},size={size}"));
+            options.insert(
+                path.into(),
+                format!("rw,exec,nosuid,nodev,mode={mode},size={size}"),
+            );
         }
         options
     }
@@ -70,9 +98,14 @@ impl Container {
     fn binds(&self) -> Vec<Bind> {
         let mut binds = self.kit_binds();
         binds.extend(self.writable_binds());
-        // No mount point can be made inside a mount of the user's, and none of ours may land in one.
+        // No mount point can be made inside a mount of the user's, and none of ours may land in
+        // one.
         let mounts = &self.spec.mounts;
-        binds.retain(|bind| !mounts.iter().any(|mount| bind.target.starts_with(&mount.target)));
+        binds.retain(|bind| {
+            !mounts
+                .iter()
+                .any(|mount| bind.target.starts_with(&mount.target))
+        });
         for mount in mounts {
             binds.push(Bind {
                 source: mount.source.clone(),
@@ -88,7 +121,10 @@ impl Container {
         let kit = self.kit();
         let mut binds = vec![Bind::read_only(kit.clone(), KIT)];
         if self.is_microvm() && self.spec.network == Network::Filtered {
-            binds.push(Bind::read_only(self.outer_control().join(PROXY), GUEST_REFUSALS));
+            binds.push(Bind::read_only(
+                self.outer_control().join(PROXY),
+                GUEST_REFUSALS,
+            ));
         }
         if self.spec.network != Network::Open || self.is_microvm() {
             binds.push(Bind::read_only(kit.join("etc/hosts"), "/etc/hosts"));
@@ -99,9 +135,15 @@ impl Container {
         }
         binds.push(Bind::read_only(kit.join("etc/passwd"), "/etc/passwd"));
         binds.push(Bind::read_only(kit.join("etc/group"), "/etc/group"));
-        binds.push(Bind::read_only(kit.join("hooks/profile.sh"), "/etc/profile.d/00-napbox.sh"));
+        binds.push(Bind::read_only(
+            kit.join("hooks/profile.sh"),
+            "/etc/profile.d/00-napbox.sh",
+        ));
         if self.spec.mounts_node_modules() {
-            binds.push(Bind::read_only(kit.join("packages/node_modules"), "/node_modules"));
+            binds.push(Bind::read_only(
+                kit.join("packages/node_modules"),
+                "/node_modules",
+            ));
         }
         binds
     }
@@ -109,9 +151,15 @@ impl Container {
     fn writable_binds(&self) -> Vec<Bind> {
         let mut binds = vec![Bind::writable(self.control(), CONTROL)];
         if let Some(workspace) = self.workspace() {
-            let bind = Bind { ours: self.spec.workspace.is_none(), ..Bind::writable(workspace, WORKSPACE) };
+            let bind = Bind {
+                ours: self.spec.workspace.is_none(),
+                ..Bind::writable(workspace, WORKSPACE)
+            };
             if !self.instance.image.has_alias {
-                binds.push(Bind { target: WORKSPACE_ALIAS.into(), ..bind.clone() });
+                binds.push(Bind {
+                    target: WORKSPACE_ALIAS.into(),
+                    ..bind.clone()
+                });
             }
             binds.push(bind);
         }
@@ -146,14 +194,24 @@ impl Container {
     }
 
     fn filter(&self) -> Filter {
-        let folder =
-            if self.is_microvm() { PathBuf::from(GUEST_REFUSALS) } else { Path::new(CONTROL).join(PROXY) };
-        Filter { refusals: folder.join(napbox_proxy::config::REFUSED) }
+        let folder = if self.is_microvm() {
+            PathBuf::from(GUEST_REFUSALS)
+        } else {
+            Path::new(CONTROL).join(PROXY)
+        };
+        Filter {
+            refusals: folder.join(napbox_proxy::config::REFUSED),
+        }
     }
 
     /// All that can change while the container lives. None of it enters the engine's configuration.
     pub fn watchdog_settings(&self) -> control::Settings {
-        let Self { spec, instance, role, .. } = self;
+        let Self {
+            spec,
+            instance,
+            role,
+            ..
+        } = self;
         control::Settings {
             generation: instance.generation.clone(),
             idle: spec.idle.duration(),
@@ -161,7 +219,10 @@ impl Container {
             grace: spec.grace.0,
             self_stop: spec.self_stop,
             user: match role {
-                Role::Builder => control::User { capable: true, ..Default::default() },
+                Role::Builder => control::User {
+                    capable: true,
+                    ..Default::default()
+                },
                 _ => instance.owner.ids().into(),
             },
             marks_commands: spec.isolation == Isolation::Gvisor,
@@ -169,7 +230,11 @@ impl Container {
             residents: Vec::new(),
             pinned: Vec::new(),
             env: self.environment().into_iter().collect(),
-            scratch: self.scratch().into_iter().map(|scratch| scratch.path.into()).collect(),
+            scratch: self
+                .scratch()
+                .into_iter()
+                .map(|scratch| scratch.path.into())
+                .collect(),
             filter: (spec.network == Network::Filtered).then(|| self.filter()),
             disk: role.has_files_on_host().then(|| self.disk_limit()),
             spare: match role {
@@ -182,7 +247,11 @@ impl Container {
 
     fn entrypoint(&self) -> Vec<String> {
         // This deadline holds until the settings arrive.
-        let idle = self.spec.idle.duration().map_or(60, |idle| idle.as_secs().clamp(15, 60));
+        let idle = self
+            .spec
+            .idle
+            .duration()
+            .map_or(60, |idle| idle.as_secs().clamp(15, 60));
         vec![
             format!("{KIT}/watchdog"),
             "sandbox".into(),
@@ -193,7 +262,10 @@ impl Container {
 
     /// The record as it is at the start, without the variables, for whoever looks at the container.
     fn spec_label(&self) -> Result<String> {
-        let spec = Spec { env: BTreeMap::new(), ..self.spec.clone() };
+        let spec = Spec {
+            env: BTreeMap::new(),
+            ..self.spec.clone()
+        };
         let record = Record::new(spec, Some(self.instance.clone()));
         serde_json::to_string(&record).map_err(|error| Error::invalid(error.to_string()))
     }
@@ -201,7 +273,13 @@ impl Container {
 
 impl EngineBackend {
     pub(super) async fn blueprint(&self, container: &Container) -> Result<Blueprint> {
-        let Container { spec, instance, role, name, .. } = container;
+        let Container {
+            spec,
+            instance,
+            role,
+            name,
+            ..
+        } = container;
         let mut labels = self.labels(name, *role);
         labels.insert(SPEC_LABEL.into(), container.spec_label()?);
         let mut capabilities = Vec::from(WATCHDOG_CAPABILITIES);
@@ -224,7 +302,11 @@ impl EngineBackend {
             capabilities,
             limits: self.limits(spec).await?,
             shm: Some(spec.shm.as_bytes()),
-            network: if spec.network == Network::Open { NetworkMode::Bridge } else { NetworkMode::None },
+            network: if spec.network == Network::Open {
+                NetworkMode::Bridge
+            } else {
+                NetworkMode::None
+            },
             read_only: spec.read_only,
             binds: container.binds(),
             tmpfs: container.tmpfs(),

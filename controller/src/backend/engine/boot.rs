@@ -33,7 +33,11 @@ impl EngineBackend {
             make_mount_points(&prepared)
         })
         .await?;
-        let is_running = self.link(container).status().await.is_ok_and(|status| status.is_some());
+        let is_running = self
+            .link(container)
+            .status()
+            .await
+            .is_ok_and(|status| status.is_some());
         if !is_running {
             self.forget_last_run(container);
         }
@@ -62,20 +66,32 @@ impl EngineBackend {
         self.check_paths(&container.spec)?;
         let pinned = self.pinned_mounts(&container.spec)?;
         let is_ready = || Phase::load(&container.outer_control()).is_ok();
-        let startup = if container.role == Role::Named { Startup::Stays } else { Startup::RemovesItself };
+        let startup = if container.role == Role::Named {
+            Startup::Stays
+        } else {
+            Startup::RemovesItself
+        };
         tokio::select! {
             started = self.engine.start_until(container.id(), startup, is_ready) => started?,
             error = self.ready_elsewhere(container.id(), is_ready) => return Err(error),
         }
         let confirmed = self.configure_and_confirm(container, pinned).await;
         if confirmed.is_err() {
-            self.notices.note_leftover(self.engine.stop(container.id()).await);
+            self.notices
+                .note_leftover(self.engine.stop(container.id()).await);
         }
         confirmed
     }
 
-    async fn configure_and_confirm(&self, container: &Container, pinned: Vec<PinnedMount>) -> Result<bool> {
-        let found = self.send_settings(container, pinned).await?.ok_or_else(|| failed_start(None))?;
+    async fn configure_and_confirm(
+        &self,
+        container: &Container,
+        pinned: Vec<PinnedMount>,
+    ) -> Result<bool> {
+        let found = self
+            .send_settings(container, pinned)
+            .await?
+            .ok_or_else(|| failed_start(None))?;
         self.check_paths(&container.spec)?;
         self.confirm_limits(container, found).await
     }
@@ -110,12 +126,18 @@ impl EngineBackend {
             return self.link(container).configure(settings).await;
         }
         // The outer watchdog starts the guest, once it has its own settings.
-        let Some(limits) = self.outer_link(container).configure(container.vmm_settings()).await? else {
+        let Some(limits) = self
+            .outer_link(container)
+            .configure(container.vmm_settings())
+            .await?
+        else {
             return Ok(None);
         };
         let has_booted = || Phase::load(&container.control()).is_ok();
         if !has_booted() {
-            self.engine.start_until(container.id(), Startup::Stays, has_booted).await?;
+            self.engine
+                .start_until(container.id(), Startup::Stays, has_booted)
+                .await?;
         }
         let configured = self.link(container).configure(settings).await?;
         Ok(configured.map(|_| limits))
@@ -134,20 +156,33 @@ impl EngineBackend {
         }
         self.start_proxy(container).await?;
         self.send_settings(container, Vec::new()).await?;
-        self.notices.warn(format!("the proxy of {} had died, and was started again", container.name));
+        self.notices.warn(format!(
+            "the proxy of {} had died, and was started again",
+            container.name
+        ));
         Ok(())
     }
 }
 
 /// Hands workspace and home to the commands' user, if they are not its yet.
 fn hand_over_files(container: &Container) -> Result<()> {
-    let Some(owner) = container.instance.owner.on_host() else { return Ok(()) };
-    let placer = Placer { owner: Some(owner), ..Placer::default() };
+    let Some(owner) = container.instance.owner.on_host() else {
+        return Ok(());
+    };
+    let placer = Placer {
+        owner: Some(owner),
+        ..Placer::default()
+    };
     let folder = open_folder(&container.folder)?;
     for name in ["workspace", "home"] {
-        let at = At { folder: &folder, name: name.as_ref() };
+        let at = At {
+            folder: &folder,
+            name: name.as_ref(),
+        };
         if !placer.is_given(at) {
-            placer.give_tree(at).doing("hand over", &container.folder.join(name))?;
+            placer
+                .give_tree(at)
+                .doing("hand over", &container.folder.join(name))?;
         }
     }
     Ok(())
@@ -164,8 +199,15 @@ fn make_mount_points(container: &Container) -> Result<()> {
             continue;
         };
         let Some(on_host) = on_host else { continue };
-        let unmounted = Spec { mounts: BTreeSet::new(), ..container.spec.clone() };
-        let folders = HostFolders { workspace: on_host, home: None, quota: None };
+        let unmounted = Spec {
+            mounts: BTreeSet::new(),
+            ..container.spec.clone()
+        };
+        let folders = HostFolders {
+            workspace: on_host,
+            home: None,
+            quota: None,
+        };
         let folder = Workspace::new(HostFiles::open(folders, &unmounted, None)?);
         match folder.stat(below) {
             Ok(_) => {}

@@ -14,25 +14,32 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 const WITNESSES: usize = 2;
 
 impl EngineBackend {
-    /// Under `userns-remap` sandboxes run outside the remapped range, and a commit skips the files of such owners.
+    /// Under `userns-remap` sandboxes run outside the remapped range, and a commit skips the files
+    /// of such owners.
     pub async fn check_commits(&self) -> Result<()> {
         if !self.engine.profile().await?.remaps_users {
             return Ok(());
         }
-        let message =
-            "under userns-remap this engine would leave a sandbox's files out of images and checkpoints";
+        let message = "under userns-remap this engine would leave a sandbox's files out of images and checkpoints";
         Err(Error::new(ErrorKind::Engine, message)
             .fix("use an engine without userns-remap, or a rootless one"))
     }
 
-    /// An engine cannot drop a container's labels from its image, only empty them. That is enough to keep
-    /// containers that others make from it out of our scope.
+    /// An engine cannot drop a container's labels from its image, only empty them. That is enough
+    /// to keep containers that others make from it out of our scope.
     pub async fn commit(&self, container: &str, reference: &str, env: Vec<String>) -> Result<()> {
         let labels = [SCOPE_LABEL, NAME_LABEL, ROLE_LABEL, SPEC_LABEL]
             .map(|label| (label.into(), String::new()))
             .into();
         let earlier = self.engine.image(reference).await?;
-        let commit = self.engine.commit(container, Commit { reference: reference.into(), env, labels });
+        let commit = self.engine.commit(
+            container,
+            Commit {
+                reference: reference.into(),
+                env,
+                labels,
+            },
+        );
         let (witnesses, committed) = tokio::join!(self.witnesses(container), commit);
         committed?;
         let checked = async { self.look_for(&witnesses?, container, reference).await }.await;
@@ -51,9 +58,13 @@ impl EngineBackend {
         paths.sort();
         // What comes before a path below it is a folder.
         let is_leaf = |index: &usize| {
-            paths.get(index + 1).is_none_or(|next| !Path::new(next).starts_with(&paths[*index]))
+            paths
+                .get(index + 1)
+                .is_none_or(|next| !Path::new(next).starts_with(&paths[*index]))
         };
-        let leaves = (0..paths.len()).filter(is_leaf).map(|index| paths[index].clone());
+        let leaves = (0..paths.len())
+            .filter(is_leaf)
+            .map(|index| paths[index].clone());
         Ok(fastrand::choose_multiple(leaves, WITNESSES))
     }
 
@@ -65,9 +76,13 @@ impl EngineBackend {
         let look = |copy: String| async move {
             for path in witnesses {
                 // No image holds a socket, so only a regular file counts as missed.
-                if !self.engine.has_file(&copy, path).await? && self.engine.has_file(original, path).await? {
+                if !self.engine.has_file(&copy, path).await?
+                    && self.engine.has_file(original, path).await?
+                {
                     let message = format!("the engine left {path} out of the image that it made");
-                    return Err(Error::new(ErrorKind::Engine, message).fix("see the engine's own log"));
+                    return Err(
+                        Error::new(ErrorKind::Engine, message).fix("see the engine's own log")
+                    );
                 }
             }
             Ok(())
@@ -81,10 +96,15 @@ impl EngineBackend {
             1 << 20,
             tokio::fs::File::create(path).await.doing("make", path)?,
         );
-        self.with_container(image, |id| async move { self.engine.export(&id, file).await }).await
+        self.with_container(
+            image,
+            |id| async move { self.engine.export(&id, file).await },
+        )
+        .await
     }
 
-    /// Lends `work` a container of `image` that is never started, as engines get at an image's files only so.
+    /// Lends `work` a container of `image` that is never started, as engines get at an image's
+    /// files only so.
     pub async fn with_container<T, F: Future<Output = Result<T>>>(
         &self,
         image: &str,
@@ -106,7 +126,8 @@ impl EngineBackend {
             done
         };
         let done = lend.await;
-        self.notices.note_leftover(self.state.discard(&self.spare_folder(name)).await);
+        self.notices
+            .note_leftover(self.state.discard(&self.spare_folder(name)).await);
         done
     }
 }

@@ -29,7 +29,11 @@ use crate::{
 };
 
 impl EngineBackend {
-    pub(super) fn connector_to(&self, control: PathBuf, instance: Option<&Instance>) -> EngineConnector {
+    pub(super) fn connector_to(
+        &self,
+        control: PathBuf,
+        instance: Option<&Instance>,
+    ) -> EngineConnector {
         EngineConnector {
             relays: self.relays.clone(),
             transport: self.settings.transport,
@@ -50,7 +54,8 @@ impl EngineBackend {
 
     /// To the container's PID 1, which for a microVM is not the sandbox's.
     pub(super) fn outer_link(&self, container: &Container) -> Link {
-        self.connector_to(container.outer_control(), Some(&container.instance)).into_link()
+        self.connector_to(container.outer_control(), Some(&container.instance))
+            .into_link()
     }
 }
 
@@ -94,12 +99,18 @@ impl EngineConnector {
     }
 
     pub fn paused(&self) -> Error {
-        let name: String = self.container.iter().flat_map(|id| id.chars()).take(12).collect();
+        let name: String = self
+            .container
+            .iter()
+            .flat_map(|id| id.chars())
+            .take(12)
+            .collect();
         Error::new(ErrorKind::Unresponsive, "the sandbox's container is paused")
             .fix(format!("run `docker unpause {name}`"))
     }
 
-    /// The way into a guest, if the sandbox was last started as one. The engine's exec would land beside it.
+    /// The way into a guest, if the sandbox was last started as one. The engine's exec would land
+    /// beside it.
     fn guest_link(&self) -> Option<PathBuf> {
         Some(self.control.with_file_name(VM_LINK)).filter(|link| link.join(SOCKET).exists())
     }
@@ -123,16 +134,23 @@ impl Connector for EngineConnector {
             Ok(stream) => return Ok(Some(stream)),
             // This says nothing about the sandbox, and must not pass for its having stopped.
             Err(error) if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
-                return Err(
-                    Error::io("connect to the sandbox", &error).fix("raise the limit with `ulimit -n`")
-                );
+                return Err(Error::io("connect to the sandbox", &error)
+                    .fix("raise the limit with `ulimit -n`"));
             }
-            Err(_) if self.phase() != Some(Phase::Running) || self.guest_link().is_some() => return Ok(None),
+            Err(_) if self.phase() != Some(Phase::Running) || self.guest_link().is_some() => {
+                return Ok(None);
+            }
             Err(_) => {}
         }
         // It crashed, or its socket does not cross the mount.
-        let Some(container) = &self.container else { return Ok(None) };
-        let error = match self.relays.open(&self.engine, container, self.protocol).await {
+        let Some(container) = &self.container else {
+            return Ok(None);
+        };
+        let error = match self
+            .relays
+            .open(&self.engine, container, self.protocol)
+            .await
+        {
             Ok(relay) => return Ok(relay.dial().ok()),
             Err(error) => error,
         };
@@ -157,8 +175,8 @@ impl Connector for EngineConnector {
     }
 }
 
-/// Goes by a descriptor: a guest or a builder can put a symlink in the socket's place, and the path may
-/// be too long for an address. Where there is no /proc this fails, and the relay takes over.
+/// Goes by a descriptor: a guest or a builder can put a symlink in the socket's place, and the path
+/// may be too long for an address. Where there is no /proc this fails, and the relay takes over.
 #[cfg(target_os = "linux")]
 pub(super) fn connect(folder: &Path) -> io::Result<UnixStream> {
     use std::os::fd::AsRawFd;

@@ -1,4 +1,5 @@
-//! A container together with its folders on the host. Named sandboxes, spares and builders are all such.
+//! A container together with its folders on the host. Named sandboxes, spares and builders are all
+//! such.
 
 use std::{
     ops::Deref,
@@ -10,7 +11,8 @@ use super::host_network::{self, Indexes};
 use crate::spec::{Instance, Isolation, Spec, keywords};
 
 pub(super) const KIT_PREFIX: &str = "kit-";
-/// Beside a microVM's control folder: that of the container around it, and that of the socket to the guest.
+/// Beside a microVM's control folder: that of the container around it, and that of the socket to
+/// the guest.
 pub(super) const VM_CONTROL: &str = "vm/control";
 pub(super) const VM_LINK: &str = "vm/link";
 
@@ -94,8 +96,18 @@ impl Container {
     }
 
     pub fn hostname(&self) -> String {
-        let name = if self.role == Role::Named { &self.name } else { "napbox" };
-        let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '-' };
+        let name = if self.role == Role::Named {
+            &self.name
+        } else {
+            "napbox"
+        };
+        let plain = |letter: char| {
+            if letter.is_ascii_alphanumeric() {
+                letter
+            } else {
+                '-'
+            }
+        };
         name.chars().take(63).map(plain).collect()
     }
 
@@ -106,7 +118,11 @@ impl Container {
 
     /// That of the container's PID 1, which around a microVM is another watchdog.
     pub fn outer_control(&self) -> PathBuf {
-        if self.is_microvm() { self.folder.join(VM_CONTROL) } else { self.control() }
+        if self.is_microvm() {
+            self.folder.join(VM_CONTROL)
+        } else {
+            self.control()
+        }
     }
 
     pub fn kit(&self) -> PathBuf {
@@ -115,7 +131,10 @@ impl Container {
 
     /// The workspace on the host, unless it is in memory.
     pub fn workspace(&self) -> Option<PathBuf> {
-        let own = self.role.has_files_on_host().then(|| self.folder.workspace());
+        let own = self
+            .role
+            .has_files_on_host()
+            .then(|| self.folder.workspace());
         self.spec.workspace.clone().or(own)
     }
 
@@ -125,6 +144,10 @@ impl Container {
 
     /// The certificates that the host trusts, and that its package manager does.
     pub fn ca_bundle(&self) -> Option<String> {
-        host_network::ca_bundle(self.indexes.as_ref().map_or("", |indexes| &indexes.certificates))
+        host_network::ca_bundle(
+            self.indexes
+                .as_ref()
+                .map_or("", |indexes| &indexes.certificates),
+        )
     }
 }

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::spec::{HOME, Language, Manager, Network, Source};
 
-/// Runtimes size their pools by the host's cores unless one of these tells them the sandbox's share.
+/// Runtimes size their pools by the host's cores unless one of these tells them the sandbox's
+/// share.
 const THREAD_COUNTS: [&str; 9] = [
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -54,10 +55,25 @@ impl Environment {
 
 impl Container {
     pub fn environment(&self) -> BTreeMap<String, String> {
-        // An imported image has lost its own variables, and a microVM never gets them from the engine.
+        // An imported image has lost its own variables, and a microVM never gets them from the
+        // engine.
         let mut env = Environment(self.instance.image.env.clone());
-        env.set("HOME", if self.role == Role::Builder { "/root" } else { HOME });
-        env.set("USER", if self.instance.owner.uid == 0 { "root" } else { "sandbox" });
+        env.set(
+            "HOME",
+            if self.role == Role::Builder {
+                "/root"
+            } else {
+                HOME
+            },
+        );
+        env.set(
+            "USER",
+            if self.instance.owner.uid == 0 {
+                "root"
+            } else {
+                "sandbox"
+            },
+        );
         env.set("HOSTNAME", &self.hostname());
         env.set_unless_inherited("LANG", "C.UTF-8");
         env.set("PYTHONUNBUFFERED", "1");
@@ -92,17 +108,28 @@ impl Container {
         env.set("PIP_DISABLE_PIP_VERSION_CHECK", "1");
         env.set("NPM_CONFIG_PREFIX", &format!("{HOME}/.local"));
         env.set("NPM_CONFIG_UPDATE_NOTIFIER", "false");
-        // A runtime's Python finds the packages by a .pth file, which no venv reads. Another's needs a hook.
-        if matches!(self.spec.source, Source::Image(_)) && !self.spec.packages_of(Manager::Pip).is_empty() {
+        // A runtime's Python finds the packages by a .pth file, which no venv reads. Another's
+        // needs a hook.
+        if matches!(self.spec.source, Source::Image(_))
+            && !self.spec.packages_of(Manager::Pip).is_empty()
+        {
             env.prepend("PYTHONPATH", &format!("{HOOKS}/site"), ':');
         }
         if self.has_node_packages() {
-            env.prepend("NODE_OPTIONS", &format!("--require={HOOKS}/prefer-global.cjs"), ' ');
+            env.prepend(
+                "NODE_OPTIONS",
+                &format!("--require={HOOKS}/prefer-global.cjs"),
+                ' ',
+            );
         }
     }
 
     fn add_network(&self, env: &mut Environment) {
-        let bundle = self.kit().join(CA_BUNDLE).exists().then(|| format!("{KIT}/{CA_BUNDLE}"));
+        let bundle = self
+            .kit()
+            .join(CA_BUNDLE)
+            .exists()
+            .then(|| format!("{KIT}/{CA_BUNDLE}"));
         if let Some(bundle) = &bundle {
             for name in CA_VARIABLES {
                 env.set_unless_inherited(name, bundle);
@@ -132,11 +159,16 @@ impl Container {
         env.0.extend(indexes.variables.clone());
     }
 
-    /// Whether `npm install -g` could bring another version of a package that is in `/node_modules`.
+    /// Whether `npm install -g` could bring another version of a package that is in
+    /// `/node_modules`.
     fn has_node_packages(&self) -> bool {
-        let has_node = self.spec.source.runtime().is_none_or(|it| it.languages().contains(&Language::Node));
-        let has_packages =
-            !self.spec.packages_of(Manager::Npm).is_empty() || !self.instance.image.modules.is_empty();
+        let has_node = self
+            .spec
+            .source
+            .runtime()
+            .is_none_or(|it| it.languages().contains(&Language::Node));
+        let has_packages = !self.spec.packages_of(Manager::Npm).is_empty()
+            || !self.instance.image.modules.is_empty();
         self.role == Role::Named && has_node && has_packages
     }
 }

@@ -1,6 +1,7 @@
 //! What happens to the sandboxes, from whichever process does it.
 //!
-//! Controllers append to one log. No controller need be alive for a stop, so those come from the engine.
+//! Controllers append to one log. No controller need be alive for a stop, so those come from the
+//! engine.
 
 use std::{
     collections::HashMap,
@@ -38,11 +39,18 @@ pub(super) struct EventLog {
 
 impl EventLog {
     pub fn of(state: &StateFolder) -> Self {
-        Self { path: state.root().join("events.jsonl") }
+        Self {
+            path: state.root().join("events.jsonl"),
+        }
     }
 
     fn open(&self) -> Option<File> {
-        File::options().create(true).append(true).read(true).open(&self.path).ok()
+        File::options()
+            .create(true)
+            .append(true)
+            .read(true)
+            .open(&self.path)
+            .ok()
     }
 
     pub fn append(&self, event: &FleetEvent) {
@@ -64,8 +72,13 @@ impl EventLog {
             let mut line = String::new();
             loop {
                 // Asked first, so that the old file is read to its very end.
-                let is_current = log.as_ref().is_some_and(|log| self.is_at_its_path(log.get_ref()));
-                while log.as_mut().is_some_and(|log| log.read_line(&mut line).is_ok()) && line.ends_with('\n')
+                let is_current = log
+                    .as_ref()
+                    .is_some_and(|log| self.is_at_its_path(log.get_ref()));
+                while log
+                    .as_mut()
+                    .is_some_and(|log| log.read_line(&mut line).is_ok())
+                    && line.ends_with('\n')
                 {
                     if let Ok(event) = serde_json::from_str(&line) {
                         let _ = events.send(event).await;
@@ -81,8 +94,11 @@ impl EventLog {
     }
 
     fn is_at_its_path(&self, log: &File) -> bool {
-        let Ok(current) = self.path.metadata() else { return false };
-        log.metadata().is_ok_and(|opened| opened.ino() == current.ino())
+        let Ok(current) = self.path.metadata() else {
+            return false;
+        };
+        log.metadata()
+            .is_ok_and(|opened| opened.ino() == current.ino())
     }
 }
 
@@ -111,8 +127,13 @@ fn sandbox_exit(attributes: &HashMap<String, String>) -> Option<Exited> {
         return None;
     }
     // Docker's name for it, and Podman's.
-    let mut codes = ["exitCode", "containerExitCode"].into_iter().filter_map(|key| attributes.get(key));
-    Some(Exited { name: attributes.get(NAME_LABEL)?.clone(), was_clean: codes.any(|code| code == "0") })
+    let mut codes = ["exitCode", "containerExitCode"]
+        .into_iter()
+        .filter_map(|key| attributes.get(key));
+    Some(Exited {
+        name: attributes.get(NAME_LABEL)?.clone(),
+        was_clean: codes.any(|code| code == "0"),
+    })
 }
 
 /// What a task sends. It starts at once, so that nothing is missed before the stream is first read.

@@ -17,13 +17,25 @@ const MARGIN: Duration = Duration::from_secs(5);
 
 impl EngineBackend {
     /// The engine may take a moment longer to notice the exit.
-    pub(super) async fn ask_to_stop(&self, container: &Container, when: When) -> Result<Option<Status>> {
+    pub(super) async fn ask_to_stop(
+        &self,
+        container: &Container,
+        when: When,
+    ) -> Result<Option<Status>> {
         self.check_engine(container).await?;
         match self.link(container).ask(&Request::Stop(when)).await {
-            Ok(Some(Answer { reply: Reply::Status(status), .. })) => return Ok(Some(status)),
-            Ok(Some(Answer { reply: Reply::Stopping, mut connection })) => {
+            Ok(Some(Answer {
+                reply: Reply::Status(status),
+                ..
+            })) => return Ok(Some(status)),
+            Ok(Some(Answer {
+                reply: Reply::Stopping,
+                mut connection,
+            })) => {
                 let has_hung_up =
-                    timeout(container.spec.grace.0 + MARGIN, connection.frames.next()).await.is_ok();
+                    timeout(container.spec.grace.0 + MARGIN, connection.frames.next())
+                        .await
+                        .is_ok();
                 // A relay, or a guest, ends before its container does.
                 let is_direct = !self.connector(container).is_relayed() && !container.is_microvm();
                 if has_hung_up && is_direct {

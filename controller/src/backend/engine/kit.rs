@@ -34,9 +34,15 @@ pub(super) const CA_BUNDLE: &str = "etc/ca-certificates.crt";
 pub static WATCHDOG: &[u8] = include_bytes!(concat!(env!("NAPBOX_GUEST"), "/napbox-watchdog"));
 static BRIDGE: &[u8] = include_bytes!(concat!(env!("NAPBOX_GUEST"), "/napbox-bridge"));
 /// A kit has this file if its watchdog and hooks are this napbox's.
-const CURRENT: &str = concat!("made-by-", env!("CARGO_PKG_VERSION"), "-", env!("NAPBOX_WATCHDOG_HASH"));
+const CURRENT: &str = concat!(
+    "made-by-",
+    env!("CARGO_PKG_VERSION"),
+    "-",
+    env!("NAPBOX_WATCHDOG_HASH")
+);
 
-/// A temporary folder that may be kept in the kit, and not in the root filesystem: an engine's commit fills holes.
+/// A temporary folder that may be kept in the kit, and not in the root filesystem: an engine's
+/// commit fills holes.
 #[derive(Clone, Copy)]
 pub(crate) struct Temporary {
     /// Its name in a kit and in a checkpoint.
@@ -44,10 +50,22 @@ pub(crate) struct Temporary {
     pub path: &'static str,
 }
 
-pub(crate) const VAR_TMP: Temporary = Temporary { part: "var-tmp", path: "/var/tmp" };
-pub(crate) const TEMPORARY: [Temporary; 2] = [Temporary { part: "tmp", path: "/tmp" }, VAR_TMP];
+pub(crate) const VAR_TMP: Temporary = Temporary {
+    part: "var-tmp",
+    path: "/var/tmp",
+};
+pub(crate) const TEMPORARY: [Temporary; 2] = [
+    Temporary {
+        part: "tmp",
+        path: "/tmp",
+    },
+    VAR_TMP,
+];
 const HOOK_FILES: [(&str, &str); 7] = [
-    ("site/sitecustomize.py", include_str!("hooks/sitecustomize.py")),
+    (
+        "site/sitecustomize.py",
+        include_str!("hooks/sitecustomize.py"),
+    ),
     ("prefer-global.cjs", include_str!("hooks/prefer-global.cjs")),
     ("profile.sh", include_str!("hooks/profile.sh")),
     ("usercustomize.py", include_str!("hooks/usercustomize.py")),
@@ -59,15 +77,23 @@ const HOOK_FILES: [(&str, &str); 7] = [
 impl EngineBackend {
     pub(super) fn pack_kit(&self, container: &Container, provisions: &Provisions) -> Result<()> {
         let kit = container.kit();
-        // The engine needs a mount point for `control` below the gate's tmpfs too, to look into the container.
-        for folder in
-            ["", "gate", "gate/control", "etc", "packages", "packages/python", "packages/node_modules"]
-        {
+        // The engine needs a mount point for `control` below the gate's tmpfs too, to look into the
+        // container.
+        for folder in [
+            "",
+            "gate",
+            "gate/control",
+            "etc",
+            "packages",
+            "packages/python",
+            "packages/node_modules",
+        ] {
             make_folder(&kit.join(folder), 0o755)?;
         }
         self.refresh_kit(container)?;
         for Temporary { part, path } in TEMPORARY {
-            let came_with_checkpoint = fs::rename(container.folder.join(part), kit.join(part)).is_ok();
+            let came_with_checkpoint =
+                fs::rename(container.folder.join(part), kit.join(part)).is_ok();
             if came_with_checkpoint || keeps_on_host(container, provisions, path) {
                 make_folder(&kit.join(part), 0o1777)?;
             }
@@ -93,7 +119,8 @@ impl EngineBackend {
         stock(container, &provisions.installs)
     }
 
-    /// Gives a kit this napbox's watchdog, for its next start, and hooks. Returns whether it had others.
+    /// Gives a kit this napbox's watchdog, for its next start, and hooks. Returns whether it had
+    /// others.
     pub(super) fn refresh_kit(&self, container: &Container) -> Result<bool> {
         let kit = container.kit();
         if kit.join(CURRENT).exists() || !kit.exists() {
@@ -103,11 +130,22 @@ impl EngineBackend {
         let hooks = kit.join("hooks");
         make_folder(&hooks, 0o755)?;
         make_folder(&hooks.join("site"), 0o755)?;
-        let image_path = container.instance.image.env.get("PATH").map_or("", String::as_str);
-        for (name, text) in HOOK_FILES.into_iter().chain([("site/image-path", image_path)]) {
+        let image_path = container
+            .instance
+            .image
+            .env
+            .get("PATH")
+            .map_or("", String::as_str);
+        for (name, text) in HOOK_FILES
+            .into_iter()
+            .chain([("site/image-path", image_path)])
+        {
             write_public(&hooks.join(name), text, 0o644)?;
         }
-        for stamp in names_in(&kit).iter().filter(|name| name.starts_with("made-by-")) {
+        for stamp in names_in(&kit)
+            .iter()
+            .filter(|name| name.starts_with("made-by-"))
+        {
             let _ = fs::remove_file(kit.join(stamp));
         }
         write_public(&kit.join(CURRENT), "", 0o644)?;
@@ -120,7 +158,9 @@ impl EngineBackend {
             let path = self.state.path(BINARIES, &name);
             let is_unused = path.metadata().is_ok_and(|metadata| metadata.nlink() == 1);
             if is_unused && !name.starts_with(WATCHDOG_HASH) {
-                self.state.clear(&path, &name, "another version's watchdog", log).await?;
+                self.state
+                    .clear(&path, &name, "another version's watchdog", log)
+                    .await?;
             }
         }
         Ok(())
@@ -128,10 +168,14 @@ impl EngineBackend {
 
     /// Each container links to one stored copy, so it keeps its programs through any upgrade.
     pub(super) fn place_program(&self, folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-        let stored = self.state.prepare(BINARIES, &format!("{WATCHDOG_HASH}-{name}"))?;
+        let stored = self
+            .state
+            .prepare(BINARIES, &format!("{WATCHDOG_HASH}-{name}"))?;
         let draft = folder.join(format!("{name}.new"));
         let _ = fs::remove_file(&draft);
-        let is_whole = stored.metadata().is_ok_and(|metadata| metadata.len() == bytes.len() as u64);
+        let is_whole = stored
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() == bytes.len() as u64);
         if !is_whole || fs::hard_link(&stored, &draft).is_err() {
             write_public(&draft, bytes, 0o755)?;
             let _ = fs::remove_file(&stored);
@@ -147,12 +191,27 @@ fn write_etc(container: &Container) -> Result<()> {
         0 => format!("root:x:0:0::{HOME}:/bin/sh\n"),
         _ => format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{gid}::{HOME}:/bin/sh\n"),
     };
-    let own_group = if gid == 0 { String::new() } else { format!("sandbox:x:{gid}:\n") };
+    let own_group = if gid == 0 {
+        String::new()
+    } else {
+        format!("sandbox:x:{gid}:\n")
+    };
     let hostname = container.hostname();
-    let write = |name: &str, text: String| write_public(&container.kit().join("etc").join(name), text, 0o644);
-    write("passwd", format!("{users}nobody:x:65534:65534::/:/bin/false\n"))?;
-    write("group", format!("root:x:0:\ntty:x:5:\n{own_group}nogroup:x:65534:\n"))?;
-    write("hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost ip6-localhost\n"))
+    let write = |name: &str, text: String| {
+        write_public(&container.kit().join("etc").join(name), text, 0o644)
+    };
+    write(
+        "passwd",
+        format!("{users}nobody:x:65534:65534::/:/bin/false\n"),
+    )?;
+    write(
+        "group",
+        format!("root:x:0:\ntty:x:5:\n{own_group}nogroup:x:65534:\n"),
+    )?;
+    write(
+        "hosts",
+        format!("127.0.0.1 localhost {hostname}\n::1 localhost ip6-localhost\n"),
+    )
 }
 
 /// Whether a temporary folder is to be the kit's.
@@ -166,11 +225,14 @@ fn keeps_on_host(container: &Container, provisions: &Provisions, path: &str) -> 
     }
     // Only a runtime's are known to be empty, and a Mac's file share holds no sockets.
     let is_runtime = matches!(container.spec.source, Source::Runtime(_));
-    is_runtime && container.spec.oci_runtime.is_none() && !provisions.is_captured && cfg!(target_os = "linux")
+    is_runtime
+        && container.spec.oci_runtime.is_none()
+        && !provisions.is_captured
+        && cfg!(target_os = "linux")
 }
 
-/// Fills the kit's package folders from cached installs, also while the container runs. Files are hard links,
-/// so this is quick and outlives the cache.
+/// Fills the kit's package folders from cached installs, also while the container runs. Files are
+/// hard links, so this is quick and outlives the cache.
 pub(super) fn stock(container: &Container, installs: &[PathBuf]) -> Result<()> {
     let live = container.kit().join("packages");
     let staging = container.kit().join(random_id());
@@ -186,13 +248,30 @@ pub(super) fn stock(container: &Container, installs: &[PathBuf]) -> Result<()> {
     let into = open_folder(&staging)?;
     for install in installs {
         let from = open_folder(install)?;
-        for part in ["python", "node_modules"].map(Path::new).into_iter().filter(|part| from.exists(part)) {
-            Copier { shares_files: true, ..Copier::default() }
-                .copy(At { folder: &from, name: part }, At { folder: &into, name: part })
-                .doing("link", install)?;
+        for part in ["python", "node_modules"]
+            .map(Path::new)
+            .into_iter()
+            .filter(|part| from.exists(part))
+        {
+            Copier {
+                shares_files: true,
+                ..Copier::default()
+            }
+            .copy(
+                At {
+                    folder: &from,
+                    name: part,
+                },
+                At {
+                    folder: &into,
+                    name: part,
+                },
+            )
+            .doing("link", install)?;
         }
     }
-    // `import` looks only in folders named node_modules above the script, so the image's own show there too.
+    // `import` looks only in folders named node_modules above the script, so the image's own show
+    // there too.
     for module in &container.instance.image.modules {
         let link = staging.join("node_modules").join(module);
         let scope = link.parent().filter(|scope| !scope.is_symlink());
@@ -205,7 +284,8 @@ pub(super) fn stock(container: &Container, installs: &[PathBuf]) -> Result<()> {
         let live = live.join(part);
         let fresh = staging.join(part);
         for name in names_in(&live) {
-            fs::rename(live.join(&name), staging.join("old").join(random_id())).doing("replace", &live)?;
+            fs::rename(live.join(&name), staging.join("old").join(random_id()))
+                .doing("replace", &live)?;
             let _ = fs::rename(fresh.join(&name), live.join(&name));
         }
         names_in(&fresh)

@@ -12,7 +12,9 @@ pub(super) const ROLE_LABEL: &str = "napbox.role";
 pub(super) const SPEC_LABEL: &str = "napbox.spec";
 
 pub(super) fn has_role(labels: &HashMap<String, String>, role: Role) -> bool {
-    labels.get(ROLE_LABEL).is_some_and(|label| label == role.as_str())
+    labels
+        .get(ROLE_LABEL)
+        .is_some_and(|label| label == role.as_str())
 }
 
 impl EngineBackend {

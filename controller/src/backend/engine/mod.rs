@@ -1,4 +1,5 @@
-//! Sandboxes on Docker or Podman, with their records and files in a state folder that the engine sees too.
+//! Sandboxes on Docker or Podman, with their records and files in a state folder that the engine
+//! sees too.
 
 pub(crate) mod api;
 mod assemble;
@@ -75,10 +76,17 @@ impl EngineBackend {
     }
 
     pub fn with_notices(self, notices: Notices) -> Self {
-        Self { engine: self.engine.with_notices(notices.clone()), notices, ..self }
+        Self {
+            engine: self.engine.with_notices(notices.clone()),
+            notices,
+            ..self
+        }
     }
 
     pub fn store(&self) -> FileStore {
-        FileStore { state: self.state.clone(), account: self.account.clone() }
+        FileStore {
+            state: self.state.clone(),
+            account: self.account.clone(),
+        }
     }
 }

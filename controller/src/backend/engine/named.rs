@@ -77,8 +77,17 @@ impl Backend for EngineBackend {
             provisions,
             indexes: None,
         };
-        let Container { name, spec, instance, .. } = self.assemble(parts).await?;
-        Ok(Deployed { name, spec, instance })
+        let Container {
+            name,
+            spec,
+            instance,
+            ..
+        } = self.assemble(parts).await?;
+        Ok(Deployed {
+            name,
+            spec,
+            instance,
+        })
     }
 
     async fn start(&self, sandbox: &mut Deployed) -> Result<()> {
@@ -88,14 +97,18 @@ impl Backend for EngineBackend {
 
     async fn configure(&self, sandbox: &mut Deployed) -> Result<bool> {
         let container = self.container_of(sandbox);
-        let Some(found) = self.send_settings(&container, Vec::new()).await? else { return Ok(false) };
+        let Some(found) = self.send_settings(&container, Vec::new()).await? else {
+            return Ok(false);
+        };
         let confirmed = self.confirm_limits(&container, found).await;
         sandbox.instance.limited = confirmed == Ok(true);
         confirmed.map(|_| true)
     }
 
     async fn resize(&self, sandbox: &Deployed) -> Result<bool> {
-        let Some(limits) = self.limits(&sandbox.spec).await? else { return Ok(true) };
+        let Some(limits) = self.limits(&sandbox.spec).await? else {
+            return Ok(true);
+        };
         // runsc has no update, and a guest's memory is fixed at its boot.
         if sandbox.spec.isolation != Isolation::Container {
             return Ok(false);
@@ -135,7 +148,8 @@ impl Backend for EngineBackend {
     }
 
     fn connect(&self, name: &str, instance: Option<&Instance>) -> Link {
-        self.connector_to(self.folder_of(name).control(), instance).into_link()
+        self.connector_to(self.folder_of(name).control(), instance)
+            .into_link()
     }
 
     fn is_listening(&self, sandbox: &Deployed) -> bool {
@@ -152,7 +166,9 @@ impl Backend for EngineBackend {
 
     async fn destroy(&self, sandbox: &Deployed) -> Result<()> {
         self.engine.remove(&sandbox.instance.id).await?;
-        self.state.discard(&self.folder_of(&sandbox.name).kit(&sandbox.instance)).await
+        self.state
+            .discard(&self.folder_of(&sandbox.name).kit(&sandbox.instance))
+            .await
     }
 
     async fn remove(&self, id: &str) -> Result<()> {
@@ -180,7 +196,10 @@ impl Backend for EngineBackend {
     fn volume(&self, name: &str) -> Volume {
         let folder = self.folder_of(name);
         let measured = DiskUse::load(&folder.control()).ok();
-        Volume { workspace: folder.workspace(), used: measured.map(|disk| disk.used) }
+        Volume {
+            workspace: folder.workspace(),
+            used: measured.map(|disk| disk.used),
+        }
     }
 
     fn host_files(
@@ -216,14 +235,21 @@ impl Backend for EngineBackend {
         self.container_of(sandbox).environment()
     }
 
-    async fn sweep(&self, name: &str, current: Option<&Deployed>, log: &mut SweepLog) -> Result<()> {
+    async fn sweep(
+        &self,
+        name: &str,
+        current: Option<&Deployed>,
+        log: &mut SweepLog,
+    ) -> Result<()> {
         let folder = self.folder_of(name);
         let current_kit = current.map(|sandbox| folder.kit(&sandbox.instance));
         for entry in names_in(&folder) {
             let path = folder.join(&entry);
             let is_of_a_change = entry.starts_with(KIT_PREFIX) || entry.ends_with(".new");
             if is_of_a_change && current_kit.as_ref() != Some(&path) {
-                self.state.clear(&path, name, "files of an unfinished change", log).await?;
+                self.state
+                    .clear(&path, name, "files of an unfinished change", log)
+                    .await?;
             }
         }
         Ok(())

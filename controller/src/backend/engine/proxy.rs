@@ -63,7 +63,11 @@ impl EngineBackend {
     pub(super) async fn start_proxy(&self, container: &Container) -> Result<String> {
         let shared = container.proxy_shared();
         let private = container.proxy_private();
-        for stale in [shared.join(LIFELINE), shared.join(SOCKET), private.join(AUTHORITY)] {
+        for stale in [
+            shared.join(LIFELINE),
+            shared.join(SOCKET),
+            private.join(AUTHORITY),
+        ] {
             let _ = fs::remove_file(stale);
         }
         make_folder(&private, 0o2770)?;
@@ -74,8 +78,14 @@ impl EngineBackend {
         let id = self.engine.create(blueprint).await?;
         let start = async {
             control::replace(&private.join(CONFIG), &config).doing("write to", &private)?;
-            self.engine.start_until(&id, Startup::RemovesItself, || shared.join(LIFELINE).exists()).await?;
-            if let Ok(authority) = control::open(&private.join(AUTHORITY)).and_then(std::io::read_to_string) {
+            self.engine
+                .start_until(&id, Startup::RemovesItself, || {
+                    shared.join(LIFELINE).exists()
+                })
+                .await?;
+            if let Ok(authority) =
+                control::open(&private.join(AUTHORITY)).and_then(std::io::read_to_string)
+            {
                 let bundle = container.ca_bundle().unwrap_or_default() + &authority;
                 write_public(&container.kit().join(CA_BUNDLE), bundle, 0o644)?;
             }
@@ -89,17 +99,26 @@ impl EngineBackend {
         Ok(id)
     }
 
-    /// The proxy shares the host's network, which takes no address and no set-up; it listens on no port there.
+    /// The proxy shares the host's network, which takes no address and no set-up; it listens on no
+    /// port there.
     async fn proxy_blueprint(&self, container: &Container) -> Result<Blueprint> {
         // It joins the group of its folders, which a rootless engine shows as root's.
         let shared = container.proxy_shared();
         let on_host = shared.symlink_metadata().doing("use", &shared)?;
         if !on_host.is_dir() {
-            return Err(Error::invalid(format!("{} is not a folder", shared.display())).fix("remove it"));
+            return Err(
+                Error::invalid(format!("{} is not a folder", shared.display())).fix("remove it"),
+            );
         }
-        let group = if self.engine.profile().await?.rootless { 0 } else { on_host.gid() };
-        let mut binds =
-            vec![Bind::writable(container.proxy_private(), PRIVATE), Bind::writable(shared, SHARED)];
+        let group = if self.engine.profile().await?.rootless {
+            0
+        } else {
+            on_host.gid()
+        };
+        let mut binds = vec![
+            Bind::writable(container.proxy_private(), PRIVATE),
+            Bind::writable(shared, SHARED),
+        ];
         if let Some(server) = self.settings.dns {
             let file = container.kit().join("etc/resolv.conf");
             write_public(&file, format!("nameserver {server}\n"), 0o644)?;
@@ -109,10 +128,17 @@ impl EngineBackend {
             name: self.container_name(&container.name, &format!("proxy-{}", &random_id()[..6])),
             image: self.empty_image().await?,
             entrypoint: vec![format!("{PRIVATE}/proxy")],
-            user: Some(Ids { uid: WATCHDOG_ID, gid: group }),
+            user: Some(Ids {
+                uid: WATCHDOG_ID,
+                gid: group,
+            }),
             labels: self.labels(&container.name, Role::Proxy),
             limits: self
-                .limits(&Spec { memory: Size::mib(256), pids: 2048, ..container.spec.clone() })
+                .limits(&Spec {
+                    memory: Size::mib(256),
+                    pids: 2048,
+                    ..container.spec.clone()
+                })
                 .await?,
             network: NetworkMode::Host,
             read_only: true,
@@ -123,6 +149,7 @@ impl EngineBackend {
     }
 
     pub(super) async fn lacks_proxy(&self, container: &Container) -> Result<bool> {
-        Ok(container.spec.network == Network::Filtered && self.outer_link(container).has_lost_proxy().await?)
+        Ok(container.spec.network == Network::Filtered
+            && self.outer_link(container).has_lost_proxy().await?)
     }
 }

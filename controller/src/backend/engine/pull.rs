@@ -21,8 +21,13 @@ impl EngineBackend {
         self.state.lock("image", &digest([reference])).await
     }
 
-    /// The image under `reference`, made by `make` if there is none. Concurrent callers share one making.
-    pub async fn image_or(&self, reference: &str, make: impl Future<Output = Result<()>>) -> Result<Image> {
+    /// The image under `reference`, made by `make` if there is none. Concurrent callers share one
+    /// making.
+    pub async fn image_or(
+        &self,
+        reference: &str,
+        make: impl Future<Output = Result<()>>,
+    ) -> Result<Image> {
         if let Some(image) = self.find_image(reference).await? {
             return Ok(image);
         }
@@ -33,13 +38,18 @@ impl EngineBackend {
         if let Some(image) = self.find_image(reference).await? {
             return Ok(image);
         }
-        // The containerd store fetches no layer that it has unpacked already. It then runs the image, and
-        // cannot describe it.
-        let described = self.with_container(reference, |id| async move { self.engine.image_of(&id).await });
+        // The containerd store fetches no layer that it has unpacked already. It then runs the
+        // image, and cannot describe it.
+        let described =
+            self.with_container(
+                reference,
+                |id| async move { self.engine.image_of(&id).await },
+            );
         described.await.map(Image::from).map_err(|error| {
             let cause = error.message;
-            let message =
-                format!("the engine has no {reference} for this platform, even after getting it: {cause}");
+            let message = format!(
+                "the engine has no {reference} for this platform, even after getting it: {cause}"
+            );
             Error::new(ErrorKind::ImageUnavailable, message)
         })
     }
@@ -47,7 +57,9 @@ impl EngineBackend {
     /// Pulls an image, whether or not the engine has one of that name.
     pub async fn fetch(&self, reference: &str) -> Result<()> {
         let task = self.notices.begin(format!("pulling {reference}"));
-        self.engine.pull(reference, |line, bytes| task.progress(line, bytes)).await
+        self.engine
+            .pull(reference, |line, bytes| task.progress(line, bytes))
+            .await
     }
 
     pub async fn pulled(&self, reference: &str) -> Result<Image> {
@@ -72,7 +84,9 @@ impl EngineBackend {
     /// An image with no files, for the proxy: it trusts nothing of the sandbox's image.
     pub(super) async fn empty_image(&self) -> Result<String> {
         let empty_archive = stream::iter([Ok(Bytes::from_static(&[0; 1024]))]);
-        let image = self.image_or(EMPTY, self.engine.import(EMPTY, empty_archive)).await?;
+        let image = self
+            .image_or(EMPTY, self.engine.import(EMPTY, empty_archive))
+            .await?;
         Ok(image.id)
     }
 }

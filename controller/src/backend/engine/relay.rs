@@ -49,13 +49,23 @@ impl Relays {
         self.all().remove(container);
     }
 
-    pub async fn open(&self, engine: &Engine, container: &str, protocol: u16) -> Result<Arc<Relay>> {
+    pub async fn open(
+        &self,
+        engine: &Engine,
+        container: &str,
+        protocol: u16,
+    ) -> Result<Arc<Relay>> {
         let slot = {
             let mut all = self.all();
-            all.retain(|_, slot| slot.get().map_or(Arc::strong_count(slot) > 1, |relay| relay.is_open()));
+            all.retain(|_, slot| {
+                slot.get()
+                    .map_or(Arc::strong_count(slot) > 1, |relay| relay.is_open())
+            });
             all.entry(container.into()).or_default().clone()
         };
-        slot.get_or_try_init(|| Relay::open(engine, container, protocol)).await.cloned()
+        slot.get_or_try_init(|| Relay::open(engine, container, protocol))
+            .await
+            .cloned()
     }
 }
 
@@ -63,18 +73,36 @@ impl Relay {
     async fn open(engine: &Engine, container: &str, protocol: u16) -> Result<Arc<Self>> {
         tracing::debug!("opening a relay to {container}");
         let argv = vec!["/.napbox/watchdog".into(), "relay".into()];
-        let trunk = engine.exec(container, format!("{WATCHDOG_ID}:{WATCHDOG_ID}"), argv).await?;
+        let trunk = engine
+            .exec(container, format!("{WATCHDOG_ID}:{WATCHDOG_ID}"), argv)
+            .await?;
         // The relay of protocol 1 would end at the first.
         let heartbeat = (protocol == VERSION).then_some(HEARTBEAT);
-        Self::start(trunk, heartbeat).map(Arc::new).map_err(|error| Error::io("start the relay", &error))
+        Self::start(trunk, heartbeat)
+            .map(Arc::new)
+            .map_err(|error| Error::io("start the relay", &error))
     }
 
     fn start(trunk: tokio::net::UnixStream, heartbeat: Option<Duration>) -> io::Result<Self> {
         let trunk = trunk.into_std()?;
         let (sender, sockets) = mpsc::channel();
         let (ringer, bell) = UnixStream::pair()?;
-        let carry = move || mux::run(&trunk, &trunk, &End::Caller { sockets, bell, heartbeat });
-        Ok(Self { sockets: sender, bell: ringer, thread: thread::Builder::new().spawn(carry)? })
+        let carry = move || {
+            mux::run(
+                &trunk,
+                &trunk,
+                &End::Caller {
+                    sockets,
+                    bell,
+                    heartbeat,
+                },
+            )
+        };
+        Ok(Self {
+            sockets: sender,
+            bell: ringer,
+            thread: thread::Builder::new().spawn(carry)?,
+        })
     }
 
     fn is_open(&self) -> bool {
@@ -84,7 +112,9 @@ impl Relay {
     /// A socket that behaves as one connected to the watchdog would.
     pub fn dial(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        self.sockets.send(theirs).map_err(|_| io::ErrorKind::NotConnected)?;
+        self.sockets
+            .send(theirs)
+            .map_err(|_| io::ErrorKind::NotConnected)?;
         (&self.bell).write_all(&[0])?;
         Ok(ours)
     }

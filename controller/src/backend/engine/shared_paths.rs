@@ -17,26 +17,34 @@ impl EngineBackend {
     /// The options with their host paths made absolute and free of symlinks.
     pub(super) fn anchored(&self, options: &Options) -> Result<Options> {
         let mut options = options.clone();
-        for path in
-            options.workspace.iter_mut().chain(options.mounts.iter_mut().map(|mount| &mut mount.source))
+        for path in options
+            .workspace
+            .iter_mut()
+            .chain(options.mounts.iter_mut().map(|mount| &mut mount.source))
         {
             *path = self.real_path(path)?;
         }
         match &options.workspace {
-            Some(path) if !path.is_dir() => {
-                Err(Error::invalid(format!("the workspace {} is not a folder", path.display())))
-            }
+            Some(path) if !path.is_dir() => Err(Error::invalid(format!(
+                "the workspace {} is not a folder",
+                path.display()
+            ))),
             _ => Ok(options),
         }
     }
 
     fn real_path(&self, path: &Path) -> Result<PathBuf> {
-        let real = path.canonicalize().doing("use", path).map_err(|error| error.fix("make it first"))?;
+        let real = path
+            .canonicalize()
+            .doing("use", path)
+            .map_err(|error| error.fix("make it first"))?;
         if self.is_confined && !self.settings.policy_allows(&real) {
-            let message = format!("this server's policy does not allow the host path {}", path.display());
-            return Err(
-                Error::new(ErrorKind::Forbidden, message).fix("have the operator change policy_paths")
+            let message = format!(
+                "this server's policy does not allow the host path {}",
+                path.display()
             );
+            return Err(Error::new(ErrorKind::Forbidden, message)
+                .fix("have the operator change policy_paths"));
         }
         let state = self.state.outermost();
         if state.starts_with(&real) || real.starts_with(state) {
@@ -49,24 +57,38 @@ impl EngineBackend {
         Ok(real)
     }
 
-    /// A client with a writable mount could swap a folder for a symlink just as the engine follows its path. So the
-    /// watchdog is told which inode each mount has to show. Only on the host's kernel does it see the host's numbers.
+    /// A client with a writable mount could swap a folder for a symlink just as the engine follows
+    /// its path. So the watchdog is told which inode each mount has to show. Only on the host's
+    /// kernel does it see the host's numbers.
     pub(super) fn pinned_mounts(&self, spec: &Spec) -> Result<Vec<PinnedMount>> {
         let sees_inodes = cfg!(target_os = "linux") && spec.isolation == Isolation::Container;
         if !self.is_confined || !sees_inodes {
             return Ok(Vec::new());
         }
         let targets = [WORKSPACE, WORKSPACE_ALIAS].map(Path::new);
-        let workspace = spec.workspace.iter().flat_map(|source| targets.map(|target| (source, target)));
-        let mounts = spec.mounts.iter().map(|mount| (&mount.source, &*mount.target));
+        let workspace = spec
+            .workspace
+            .iter()
+            .flat_map(|source| targets.map(|target| (source, target)));
+        let mounts = spec
+            .mounts
+            .iter()
+            .map(|mount| (&mount.source, &*mount.target));
         let pin = |(source, target): (&PathBuf, &Path)| {
-            Ok(PinnedMount { target: target.into(), inode: inode_of(source)? })
+            Ok(PinnedMount {
+                target: target.into(),
+                inode: inode_of(source)?,
+            })
         };
         workspace.chain(mounts).map(pin).collect()
     }
 
     pub(super) fn check_paths(&self, spec: &Spec) -> Result<()> {
-        for path in spec.workspace.iter().chain(spec.mounts.iter().map(|mount| &mount.source)) {
+        for path in spec
+            .workspace
+            .iter()
+            .chain(spec.mounts.iter().map(|mount| &mount.source))
+        {
             if self.real_path(path)? != *path {
                 return Err(Error::invalid(format!(
                     "{} now leads elsewhere, through a symlink",

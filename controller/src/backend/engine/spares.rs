@@ -1,4 +1,5 @@
-//! The names and folders of containers that belong to no named sandbox: spares, installers and builders.
+//! The names and folders of containers that belong to no named sandbox: spares, installers and
+//! builders.
 
 use std::{
     collections::HashSet,
@@ -52,7 +53,10 @@ impl Claims {
 
     pub fn take(&self, name: &str) -> Option<Claim> {
         let is_free = self.names().insert(name.into());
-        is_free.then(|| Claim { claims: self.clone(), name: name.into() })
+        is_free.then(|| Claim {
+            claims: self.clone(),
+            name: name.into(),
+        })
     }
 }
 
@@ -76,7 +80,9 @@ impl EngineBackend {
 
     /// The engine's name for it.
     pub(super) fn spare_container(&self, name: &str) -> String {
-        let role = Role::ALL.iter().find(|role| name.starts_with(&role.family("")));
+        let role = Role::ALL
+            .iter()
+            .find(|role| name.starts_with(&role.family("")));
         self.container_name(name, role.map_or("", |role| role.as_str()))
     }
 

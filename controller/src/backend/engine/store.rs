@@ -65,7 +65,10 @@ impl Store for FileStore {
     async fn get(&self, name: &str) -> Result<Found> {
         let folder = self.state.sandbox(name)?;
         if self.account.is_bounded() {
-            let size = folder.join(RECORD).metadata().map_or(0, |metadata| metadata.len());
+            let size = folder
+                .join(RECORD)
+                .metadata()
+                .map_or(0, |metadata| metadata.len());
             let size = usize::try_from(size).unwrap_or(usize::MAX);
             self.account.charge(size.saturating_mul(COPIES)).await?;
         }
@@ -75,8 +78,10 @@ impl Store for FileStore {
     async fn put(&self, name: &str, record: &Record, expected: Revision) -> Result<Revision> {
         let path = self.file(name, RECORD);
         if revision_of(read(&path)?.as_deref()) != expected {
-            let message =
-                format!("{} was changed meanwhile, by something that did not hold its lock", path.display());
+            let message = format!(
+                "{} was changed meanwhile, by something that did not hold its lock",
+                path.display()
+            );
             return Err(Error::new(ErrorKind::Busy, message).fix("try again"));
         }
         save_json(&path, record)?;
@@ -127,12 +132,18 @@ impl Store for FileStore {
 
     async fn count_deployed(&self) -> Result<usize> {
         let host = self.state.outermost();
-        let tenants = names_in(&host.join(TENANTS)).into_iter().map(|name| host.join(TENANTS).join(name));
+        let tenants = names_in(&host.join(TENANTS))
+            .into_iter()
+            .map(|name| host.join(TENANTS).join(name));
         let mut count = 0;
         for root in tenants.chain([host.into()]) {
             let area = root.join(SANDBOXES);
             for name in names_in(&area) {
-                if let Ok(Found { stored: Stored::Whole(record), .. }) = load(&area.join(name)) {
+                if let Ok(Found {
+                    stored: Stored::Whole(record),
+                    ..
+                }) = load(&area.join(name))
+                {
                     count += usize::from(record.instance.is_some());
                 }
             }
@@ -165,7 +176,12 @@ impl Store for FileStore {
 
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
             Ok(None)
         }
         json => json.map(Some).doing("read", path),
@@ -173,7 +189,9 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 fn revision_of(json: Option<&[u8]>) -> Revision {
-    let Some(json) = json else { return Revision::NONE };
+    let Some(json) = json else {
+        return Revision::NONE;
+    };
     let mut hasher = DefaultHasher::new();
     hasher.write(json);
     Revision(hasher.finish())
@@ -194,12 +212,17 @@ fn load(folder: &Path) -> Result<Found> {
             return Err(Error::invalid(message).fix("upgrade this one"));
         }
     };
-    Ok(Found { stored, revision: revision_of(json.as_deref()) })
+    Ok(Found {
+        stored,
+        revision: revision_of(json.as_deref()),
+    })
 }
 
 fn without_record(folder: &Path) -> Stored {
     let folder = Folder(folder.into());
-    let has_files = [folder.workspace(), folder.home()].iter().any(|part| !names_in(part).is_empty());
+    let has_files = [folder.workspace(), folder.home()]
+        .iter()
+        .any(|part| !names_in(part).is_empty());
     if has_files {
         damaged(&folder, "it is missing")
     } else if folder.is_dir() {
@@ -211,7 +234,10 @@ fn without_record(folder: &Path) -> Stored {
 
 fn damaged(folder: &Path, problem: &str) -> Stored {
     let name = folder.file_name().unwrap_or_default().display();
-    let message = format!("the record of {name} is damaged: {}: {problem}", folder.join(RECORD).display());
+    let message = format!(
+        "the record of {name} is damaged: {}: {problem}",
+        folder.join(RECORD).display()
+    );
     Stored::Damaged(Error::invalid(message).fix(format!(
         "mend that file, or give all its options again, any --workspace too, to `napbox create {name} --force`, \
          which keeps its files"

@@ -16,14 +16,19 @@ use crate::{
 
 impl Fake {
     pub fn installs_of(spec: &Spec) -> Vec<PathBuf> {
-        spec.packages.iter().map(|package| package.to_string().into()).collect()
+        spec.packages
+            .iter()
+            .map(|package| package.to_string().into())
+            .collect()
     }
 }
 
 #[async_trait]
 impl Images for Fake {
     async fn resolve(&self, source: &Source) -> Result<Image> {
-        self.step("resolve", |_| Image::new(source.to_string(), BTreeMap::new()))
+        self.step("resolve", |_| {
+            Image::new(source.to_string(), BTreeMap::new())
+        })
     }
 
     async fn build(&self, spec: &Spec, image: Image) -> Result<Provisions> {
@@ -40,7 +45,10 @@ impl Images for Fake {
 
     async fn carry_over(&self, old: &Deployed) -> Result<Provisions> {
         self.step("carry over", |world| {
-            Provisions::new(old.instance.image.clone(), world.instances[&old.instance.id].installs.clone())
+            Provisions::new(
+                old.instance.image.clone(),
+                world.instances[&old.instance.id].installs.clone(),
+            )
         })
     }
 

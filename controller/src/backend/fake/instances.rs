@@ -26,12 +26,20 @@ use crate::{
 
 impl World {
     fn status(&self, id: &str) -> Option<Status> {
-        let instance = self.instances.get(id).filter(|instance| instance.state == RunState::Running)?;
-        Some(Status { busy: instance.is_busy, ..Status::default() })
+        let instance = self
+            .instances
+            .get(id)
+            .filter(|instance| instance.state == RunState::Running)?;
+        Some(Status {
+            busy: instance.is_busy,
+            ..Status::default()
+        })
     }
 
     fn instance(&mut self, sandbox: &Deployed) -> &mut FakeInstance {
-        self.instances.get_mut(&sandbox.instance.id).expect("an instance that is gone is used")
+        self.instances
+            .get_mut(&sandbox.instance.id)
+            .expect("an instance that is gone is used")
     }
 }
 
@@ -74,10 +82,20 @@ impl Backend for Fake {
                 owner: Owner::ROOT,
                 limited: true,
                 created: wall_clock(),
-                expires: spec.lifetime.duration().map(|lifetime| wall_clock() + lifetime),
-                backend: Some(BackendId { id: "fake".into(), address: "memory".into() }),
+                expires: spec
+                    .lifetime
+                    .duration()
+                    .map(|lifetime| wall_clock() + lifetime),
+                backend: Some(BackendId {
+                    id: "fake".into(),
+                    address: "memory".into(),
+                }),
             };
-            Deployed { name: name.into(), spec, instance }
+            Deployed {
+                name: name.into(),
+                spec,
+                instance,
+            }
         })
     }
 
@@ -85,7 +103,10 @@ impl Backend for Fake {
         self.step("start", |world| {
             for (id, other) in &world.instances {
                 let is_rival = other.name == sandbox.name && *id != sandbox.instance.id;
-                assert!(!is_rival || other.state != RunState::Running, "two instances run on the same files");
+                assert!(
+                    !is_rival || other.state != RunState::Running,
+                    "two instances run on the same files"
+                );
             }
             let instance = world.instance(sandbox);
             instance.state = RunState::Running;
@@ -103,7 +124,9 @@ impl Backend for Fake {
     }
 
     async fn resize(&self, sandbox: &Deployed) -> Result<bool> {
-        self.step("resize", |world| world.instance(sandbox).memory_limit = sandbox.spec.memory)?;
+        self.step("resize", |world| {
+            world.instance(sandbox).memory_limit = sandbox.spec.memory
+        })?;
         Ok(true)
     }
 
@@ -136,9 +159,14 @@ impl Backend for Fake {
     }
 
     fn connect(&self, _: &str, instance: Option<&Instance>) -> Link {
-        let id = instance.map(|instance| instance.id.clone()).unwrap_or_default();
+        let id = instance
+            .map(|instance| instance.id.clone())
+            .unwrap_or_default();
         Link::new(
-            FakeWatchdog { fake: self.clone(), id },
+            FakeWatchdog {
+                fake: self.clone(),
+                id,
+            },
             instance.map_or(VERSION, |instance| instance.protocol),
         )
     }
@@ -149,8 +177,9 @@ impl Backend for Fake {
 
     async fn halt(&self, sandbox: &Deployed, when: When) -> Result<Option<Status>> {
         self.step("halt", |world| {
-            let refusal =
-                world.status(&sandbox.instance.id).filter(|status| status.busy && when != When::Now);
+            let refusal = world
+                .status(&sandbox.instance.id)
+                .filter(|status| status.busy && when != When::Now);
             if refusal.is_none() {
                 world.stop(&sandbox.instance.id);
             }
@@ -172,7 +201,10 @@ impl Backend for Fake {
 
     async fn list(&self, name: Option<&str>) -> Result<Vec<Listed>> {
         self.step("list", |world| {
-            let wanted = world.instances.iter().filter(|(_, it)| name.is_none_or(|name| it.name == name));
+            let wanted = world
+                .instances
+                .iter()
+                .filter(|(_, it)| name.is_none_or(|name| it.name == name));
             let listed = wanted.map(|(id, instance)| Listed {
                 id: id.clone(),
                 name: instance.name.clone(),
@@ -192,7 +224,10 @@ impl Backend for Fake {
     }
 
     fn volume(&self, name: &str) -> Volume {
-        Volume { workspace: name.into(), used: None }
+        Volume {
+            workspace: name.into(),
+            used: None,
+        }
     }
 
     fn host_files(&self, _: &str, _: &Spec, _: Option<&Instance>, _: Reach) -> Result<HostFiles> {
@@ -216,7 +251,9 @@ struct FakeWatchdog {
 #[async_trait]
 impl Connector for FakeWatchdog {
     async fn dial(&self) -> Result<Option<UnixStream>> {
-        let Some(status) = self.fake.step("dial", |world| world.status(&self.id))? else { return Ok(None) };
+        let Some(status) = self.fake.step("dial", |world| world.status(&self.id))? else {
+            return Ok(None);
+        };
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         std::thread::spawn(move || {
             let mut payload = Vec::new();

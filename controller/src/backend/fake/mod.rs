@@ -95,7 +95,9 @@ impl World {
     }
 
     fn state(&self, id: &str) -> RunState {
-        self.instances.get(id).map_or(RunState::Gone, |instance| instance.state)
+        self.instances
+            .get(id)
+            .map_or(RunState::Gone, |instance| instance.state)
     }
 
     pub fn stop(&mut self, id: &str) {

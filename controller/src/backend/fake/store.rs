@@ -31,29 +31,53 @@ impl Drop for FakeLock {
 #[async_trait]
 impl Store for Fake {
     async fn list(&self) -> Result<Vec<String>> {
-        self.step("list records", |world| world.files.keys().cloned().collect())
+        self.step("list records", |world| {
+            world.files.keys().cloned().collect()
+        })
     }
 
     async fn get(&self, name: &str) -> Result<Found> {
         self.step("get", |world| match world.records.get(name) {
-            Some(kept) => {
-                Found { stored: Stored::Whole(kept.record.clone().into()), revision: kept.revision }
-            }
-            None if world.files.contains_key(name) => {
-                Found { stored: Stored::Unfinished, revision: Revision::NONE }
-            }
-            None => Found { stored: Stored::Absent, revision: Revision::NONE },
+            Some(kept) => Found {
+                stored: Stored::Whole(kept.record.clone().into()),
+                revision: kept.revision,
+            },
+            None if world.files.contains_key(name) => Found {
+                stored: Stored::Unfinished,
+                revision: Revision::NONE,
+            },
+            None => Found {
+                stored: Stored::Absent,
+                revision: Revision::NONE,
+            },
         })
     }
 
     async fn put(&self, name: &str, record: &Record, expected: Revision) -> Result<Revision> {
         self.step("put", |world| {
-            assert!(world.locks.contains(name), "a record is put without its lock");
-            if world.records.get(name).map_or(Revision::NONE, |kept| kept.revision) != expected {
-                return Err(Error::new(ErrorKind::Busy, "the record was changed meanwhile"));
+            assert!(
+                world.locks.contains(name),
+                "a record is put without its lock"
+            );
+            if world
+                .records
+                .get(name)
+                .map_or(Revision::NONE, |kept| kept.revision)
+                != expected
+            {
+                return Err(Error::new(
+                    ErrorKind::Busy,
+                    "the record was changed meanwhile",
+                ));
             }
             let revision = Revision(world.next_number());
-            world.records.insert(name.into(), FakeRecord { record: record.clone(), revision });
+            world.records.insert(
+                name.into(),
+                FakeRecord {
+                    record: record.clone(),
+                    revision,
+                },
+            );
             Ok(revision)
         })?
     }
@@ -63,7 +87,9 @@ impl Store for Fake {
     }
 
     async fn unsettle(&self, name: &str) -> Result<()> {
-        self.step("unsettle", |world| world.records.get_mut(name).unwrap().record.unsettled = true)
+        self.step("unsettle", |world| {
+            world.records.get_mut(name).unwrap().record.unsettled = true
+        })
     }
 
     async fn keep_damaged(&self, _: &str) -> Result<Option<String>> {
@@ -73,7 +99,10 @@ impl Store for Fake {
     async fn delete(&self, name: &str) -> Result<()> {
         self.step("delete", |world| {
             assert!(
-                world.instances.values().all(|instance| instance.name != name),
+                world
+                    .instances
+                    .values()
+                    .all(|instance| instance.name != name),
                 "an instance is orphaned"
             );
             world.records.remove(name);
@@ -88,7 +117,12 @@ impl Store for Fake {
     async fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
         self.step("lock", |_| ())?;
         let is_free = self.world().locks.insert(name.into());
-        Ok(is_free.then(|| Box::new(FakeLock { fake: self.clone(), name: name.into() }) as Lock))
+        Ok(is_free.then(|| {
+            Box::new(FakeLock {
+                fake: self.clone(),
+                name: name.into(),
+            }) as Lock
+        }))
     }
 
     async fn lock_quota(&self) -> Result<Lock> {
@@ -97,7 +131,11 @@ impl Store for Fake {
 
     async fn count_deployed(&self) -> Result<usize> {
         self.step("count", |world| {
-            world.records.values().filter(|kept| kept.record.instance.is_some()).count()
+            world
+                .records
+                .values()
+                .filter(|kept| kept.record.instance.is_some())
+                .count()
         })
     }
 

@@ -25,14 +25,21 @@ struct Settings {
 
 pub fn usual_files() -> Vec<PathBuf> {
     let is_file = |name: &str| ["userconfig", "globalconfig"].contains(&&*name.to_lowercase());
-    let named = variables(PREFIX).into_iter().filter(|(name, _)| is_file(name)).map(|(_, path)| path.into());
+    let named = variables(PREFIX)
+        .into_iter()
+        .filter(|(name, _)| is_file(name))
+        .map(|(_, path)| path.into());
     let usual = ["/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc"].map(PathBuf::from);
-    named.chain(usual).chain(env::home_dir().map(|home| home.join(".npmrc"))).collect()
+    named
+        .chain(usual)
+        .chain(env::home_dir().map(|home| home.join(".npmrc")))
+        .collect()
 }
 
 pub async fn indexes() -> Result<Found> {
     let settings = match ask("npm", &["exec", "--call", r#"printf %s "$npm_execpath""#]).await? {
-        // Not from within that call, whose shell would drop the variables that have a host in their name.
+        // Not from within that call, whose shell would drop the variables that have a host in their
+        // name.
         Some(located) => {
             let script = String::from_utf8_lossy(&located.stdout);
             let answer = ask("node", &["--eval", include_str!("ask-npm.cjs"), &script]).await?;
@@ -42,37 +49,62 @@ pub async fn indexes() -> Result<Found> {
         }
         None => without_npm()?,
     };
-    Ok(Found { lacks_default: !settings.values.contains_key("registry"), indexes: settings.into_indexes() })
+    Ok(Found {
+        lacks_default: !settings.values.contains_key("registry"),
+        indexes: settings.into_indexes(),
+    })
 }
 
 fn without_npm() -> Result<Settings> {
-    let normal = |key: String| if key.starts_with("//") { key } else { key.to_lowercase() };
-    let values: BTreeMap<_, _> =
-        variables(PREFIX).into_iter().map(|(key, value)| (normal(key), value)).collect();
+    let normal = |key: String| {
+        if key.starts_with("//") {
+            key
+        } else {
+            key.to_lowercase()
+        }
+    };
+    let values: BTreeMap<_, _> = variables(PREFIX)
+        .into_iter()
+        .map(|(key, value)| (normal(key), value))
+        .collect();
     if !values.contains_key("registry") {
         check_unread(Manager::Npm, "registry", "npm_config_registry")?;
     }
-    Ok(Settings { values, ..Settings::default() })
+    Ok(Settings {
+        values,
+        ..Settings::default()
+    })
 }
 
 impl Settings {
     fn into_indexes(self) -> Indexes {
-        let mut indexes = Indexes { certificates: self.certificates.clone(), ..Indexes::default() };
-        for (key, value) in
-            self.values.iter().filter(|(key, _)| *key == "registry" || key.ends_with(":registry"))
+        let mut indexes = Indexes {
+            certificates: self.certificates.clone(),
+            ..Indexes::default()
+        };
+        for (key, value) in self
+            .values
+            .iter()
+            .filter(|(key, _)| *key == "registry" || key.ends_with(":registry"))
         {
-            let Some(url) = indexes.add_mirror(value) else { continue };
+            let Some(url) = indexes.add_mirror(value) else {
+                continue;
+            };
             for (path, login) in self.logins_at(&url) {
                 indexes.add_login(&url, &path, login);
             }
             // Where the host has made no choice, the image's own stands.
             if key != "registry" || !self.is_default {
-                indexes.variables.push((format!("{PREFIX}{key}"), url.into()));
+                indexes
+                    .variables
+                    .push((format!("{PREFIX}{key}"), url.into()));
             }
         }
         if self.is_lax {
             indexes.unverified.extend("*".parse().ok());
-            indexes.variables.push((format!("{PREFIX}strict_ssl"), "false".into()));
+            indexes
+                .variables
+                .push((format!("{PREFIX}strict_ssl"), "false".into()));
         }
         indexes
     }
@@ -86,8 +118,9 @@ impl Settings {
                 "_authToken" => Secret(format!("Bearer {value}")),
                 "_auth" => Secret(format!("Basic {value}")),
                 "username" => {
-                    let password =
-                        BASE64_STANDARD.decode(self.values.get(&format!("{place}:_password"))?).ok()?;
+                    let password = BASE64_STANDARD
+                        .decode(self.values.get(&format!("{place}:_password"))?)
+                        .ok()?;
                     basic_login(value.as_bytes(), &password)
                 }
                 _ => return None,
@@ -113,15 +146,26 @@ mod tests {
             ("//unused.test/:_authToken", "unused"),
         ];
         let values = values.map(|(key, value)| (key.into(), value.into())).into();
-        let indexes = Settings { values, ..Settings::default() }.into_indexes();
+        let indexes = Settings {
+            values,
+            ..Settings::default()
+        }
+        .into_indexes();
         let sent: Vec<_> = indexes
             .credentials
             .iter()
             .map(|it| format!("{} {}", it.origin.endpoint, it.authorization.0))
             .collect();
-        assert_eq!(sent, ["team.test:8443 Basic YWRhOnB3", "mirror.test:443 Basic YWRhOnB3"]);
-        assert!(
-            indexes.variables.contains(&("npm_config_registry".into(), "https://mirror.test/npm/".into()))
+        assert_eq!(
+            sent,
+            [
+                "team.test:8443 Basic YWRhOnB3",
+                "mirror.test:443 Basic YWRhOnB3"
+            ]
         );
+        assert!(indexes.variables.contains(&(
+            "npm_config_registry".into(),
+            "https://mirror.test/npm/".into()
+        )));
     }
 }

@@ -12,23 +12,45 @@ pub(crate) struct Repository {
 
 /// Those that apt is set up with, if this host has it.
 pub(crate) async fn apt_repositories() -> Vec<Repository> {
-    let query = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
-    let Ok(Some(answer)) = ask("apt-get", &query).await else { return Vec::new() };
-    let repository = |line: &str| {
-        line.split_once(' ').map(|(release, url)| Repository { release: release.into(), url: url.into() })
+    let query = [
+        "indextargets",
+        "--no-release-info",
+        "--format",
+        "$(RELEASE) $(REPO_URI)",
+    ];
+    let Ok(Some(answer)) = ask("apt-get", &query).await else {
+        return Vec::new();
     };
-    String::from_utf8_lossy(&answer.stdout).lines().filter_map(repository).collect()
+    let repository = |line: &str| {
+        line.split_once(' ').map(|(release, url)| Repository {
+            release: release.into(),
+            url: url.into(),
+        })
+    };
+    String::from_utf8_lossy(&answer.stdout)
+        .lines()
+        .filter_map(repository)
+        .collect()
 }
 
 pub async fn indexes(debian_mirror: Option<&str>) -> Indexes {
-    let mut urls: Vec<String> =
-        apt_repositories().await.into_iter().map(|repository| repository.url).collect();
+    let mut urls: Vec<String> = apt_repositories()
+        .await
+        .into_iter()
+        .map(|repository| repository.url)
+        .collect();
     urls.extend(debian_mirror.map(String::from));
     let dnf = Path::new("/etc/yum.repos.d");
-    for file in names_in(dnf).iter().map(|name| dnf.join(name)).chain(["/etc/apk/repositories".into()]) {
+    for file in names_in(dnf)
+        .iter()
+        .map(|name| dnf.join(name))
+        .chain(["/etc/apk/repositories".into()])
+    {
         let text = fs::read_to_string(file).unwrap_or_default();
-        let words =
-            text.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace);
+        let words = text
+            .lines()
+            .filter(|line| !line.trim_start().starts_with('#'))
+            .flat_map(str::split_whitespace);
         urls.extend(words.filter_map(|word| Some(word[word.find("http")?..].to_owned())));
     }
     urls.sort();

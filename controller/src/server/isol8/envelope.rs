@@ -11,8 +11,8 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::sessions::{self, Fixed};
 use crate::{
-    Code, Command, Cpus, Error, ErrorKind, HostRule, Language, Network, Options, Package, Place, Result, Run,
-    Size,
+    Code, Command, Cpus, Error, ErrorKind, HostRule, Language, Network, Options, Package, Place,
+    Result, Run, Size,
     run::CODE_TIMEOUT,
     server::{caller::Caller, tenants::Tenant},
     service::Ticket,
@@ -121,9 +121,15 @@ pub enum Answering {
 /// One of isol8's paths, all of which are in the workspace, as a relative one that starts with `.`.
 pub(super) fn in_workspace(text: &str) -> Result<PathBuf> {
     let path = Path::new(text);
-    let below = path.strip_prefix(WORKSPACE_ALIAS).or_else(|_| path.strip_prefix(WORKSPACE)).unwrap_or(path);
+    let below = path
+        .strip_prefix(WORKSPACE_ALIAS)
+        .or_else(|_| path.strip_prefix(WORKSPACE))
+        .unwrap_or(path);
     let Some(plain) = paths::plain(below) else {
-        let error = Error::new(ErrorKind::OutsideWorkspace, format!("{text} leads outside the workspace"));
+        let error = Error::new(
+            ErrorKind::OutsideWorkspace,
+            format!("{text} leads outside the workspace"),
+        );
         return Err(error.fix("give a path below /sandbox, with no '..'"));
     };
     Ok(Path::new(".").join(plain))
@@ -138,11 +144,15 @@ impl Settings {
             ..Options::new()
         };
         // isol8's own images are its runtimes.
-        options.image = self.image.clone().filter(|image| !image.starts_with("isol8:"));
+        options.image = self
+            .image
+            .clone()
+            .filter(|image| !image.starts_with("isol8:"));
         if let Some(text) = &self.memory_limit {
             let size = text.parse::<Size>().or_else(|_| format!("{text}b").parse());
             options.memory = Some(size.map_err(|_| {
-                Error::invalid(format!("Invalid memory limit format: {text:?}")).fix("write it like 512m")
+                Error::invalid(format!("Invalid memory limit format: {text:?}"))
+                    .fix("write it like 512m")
             })?);
         }
         let rules = |patterns: &[String]| {
@@ -158,8 +168,15 @@ impl Settings {
             ("host", Network::Filtered) => options.allow = anything(),
             ("filtered", _) => {
                 let unfiltered = Filter::default();
-                let Filter { whitelist, blacklist } = self.network_filter.as_ref().unwrap_or(&unfiltered);
-                options.allow = if whitelist.is_empty() { anything() } else { rules(whitelist)? };
+                let Filter {
+                    whitelist,
+                    blacklist,
+                } = self.network_filter.as_ref().unwrap_or(&unfiltered);
+                options.allow = if whitelist.is_empty() {
+                    anything()
+                } else {
+                    rules(whitelist)?
+                };
                 options.deny = rules(blacklist)?;
             }
             (other, _) => {
@@ -172,7 +189,8 @@ impl Settings {
 }
 
 impl Settings {
-    /// A session's first execution fixes its runtime and options. Returns the options that are left.
+    /// A session's first execution fixes its runtime and options. Returns the options that are
+    /// left.
     async fn join_session(
         &mut self,
         tenant: &Tenant,
@@ -193,7 +211,11 @@ impl Settings {
                 self.max_output_size = fixed.max_output;
             }
             None => {
-                let fixed = Fixed { runtime, timeout_ms: self.timeout_ms, max_output: self.max_output_size };
+                let fixed = Fixed {
+                    runtime,
+                    timeout_ms: self.timeout_ms,
+                    max_output: self.max_output_size,
+                };
                 options.labels = sessions::labels(id, fixed);
             }
         }
@@ -209,16 +231,27 @@ fn given(text: Option<String>) -> Option<String> {
 impl Request {
     /// isol8 passes code inline only in the plainest case, and programs can tell.
     fn take_code(&mut self, runtime: Language, may_be_inline: bool) -> Result<Code> {
-        let source = match (given(self.code.take()), given(self.cmd.take()), given(self.code_url.take())) {
+        let source = match (
+            given(self.code.take()),
+            given(self.cmd.take()),
+            given(self.code_url.take()),
+        ) {
             (Some(source), None, None) => source,
             (None, Some(line), None) => return Ok(Code::new(line).language(Language::Bash)),
             (None, None, Some(_)) => {
-                return Err(Error::invalid("Remote code fetching is disabled").fix("send the source as code"));
+                return Err(Error::invalid("Remote code fetching is disabled")
+                    .fix("send the source as code"));
             }
             (None, None, None) => {
-                return Err(Error::invalid("The request must include exactly one of code, cmd and codeUrl"));
+                return Err(Error::invalid(
+                    "The request must include exactly one of code, cmd and codeUrl",
+                ));
             }
-            _ => return Err(Error::invalid("code, cmd and codeUrl are mutually exclusive")),
+            _ => {
+                return Err(Error::invalid(
+                    "code, cmd and codeUrl are mutually exclusive",
+                ));
+            }
         };
         let code = Code::new(source).language(runtime);
         let has_extras = self.stdin.is_some()
@@ -243,7 +276,8 @@ impl Request {
         let mut command = Command::default();
         if let Some(millis) = self.timeout_ms.or(settings.timeout_ms) {
             let timeout = Duration::try_from_secs_f64(millis / 1000.0);
-            command = command.timeout(timeout.map_err(|_| Error::invalid("timeoutMs is out of range"))?);
+            command =
+                command.timeout(timeout.map_err(|_| Error::invalid("timeoutMs is out of range"))?);
         }
         for (name, value) in settings.secrets.iter().flatten() {
             command = command.secret(name, value);
@@ -256,9 +290,15 @@ impl Request {
 
     fn in_working_folder(&self, command: Command) -> Result<Command> {
         let below = in_workspace(self.workdir.as_deref().unwrap_or("."));
-        let below = below.map_err(|_| Error::invalid("Working directory must be inside /sandbox"))?;
-        let shown: PathBuf = Path::new(WORKSPACE_ALIAS).join(&below).components().collect();
-        Ok(command.env("PWD", shown.display().to_string()).cwd(below.display().to_string()))
+        let below =
+            below.map_err(|_| Error::invalid("Working directory must be inside /sandbox"))?;
+        let shown: PathBuf = Path::new(WORKSPACE_ALIAS)
+            .join(&below)
+            .components()
+            .collect();
+        Ok(command
+            .env("PWD", shown.display().to_string())
+            .cwd(below.display().to_string()))
     }
 }
 
@@ -272,20 +312,25 @@ impl Envelope {
             Error::invalid(format!("Unknown runtime: {:?}", request.runtime))
                 .fix("this server has python, node, bun, deno and bash")
         })?;
-        let mut run =
-            Run::code(request.take_code(runtime, answering == Answering::AtOnce && session.is_none())?);
+        let mut run = Run::code(
+            request.take_code(runtime, answering == Answering::AtOnce && session.is_none())?,
+        );
 
         run.options = settings.options(caller.tenant.widest_network())?;
         if run.options.image.is_none() {
             run.options.runtime = Some(runtime.runtime());
         }
         if let Some(id) = &session {
-            run.options = settings.join_session(&caller.tenant, id, runtime, run.options).await?;
+            run.options = settings
+                .join_session(&caller.tenant, id, runtime, run.options)
+                .await?;
             run.place = Place::Named(sessions::name_of(id)?);
             run.forgets_variables = true;
         }
         for package in request.install_packages.iter().flatten() {
-            run.options.install.push(package.parse::<Package>()?.or_from(runtime.manager()));
+            run.options
+                .install
+                .push(package.parse::<Package>()?.or_from(runtime.manager()));
         }
         for (path, Contents(bytes)) in request.files.take().unwrap_or_default() {
             run = run.file(in_workspace(&path)?, bytes);
@@ -303,9 +348,16 @@ impl Envelope {
         }
         let (run, ticket) = caller.service.admit_run(run).await?;
         let timeout = run.command.timeout.unwrap_or(CODE_TIMEOUT.into());
-        let setup =
-            given(request.setup_script).map(|script| command.script("bash", script.into()).timeout(timeout));
+        let setup = given(request.setup_script)
+            .map(|script| command.script("bash", script.into()).timeout(timeout));
         let max_output = settings.max_output_size.unwrap_or(1 << 20).min(MAX_OUTPUT);
-        Ok(Execution { run, setup, session, runtime, max_output, ticket })
+        Ok(Execution {
+            run,
+            setup,
+            session,
+            runtime,
+            max_output,
+            ticket,
+        })
     }
 }

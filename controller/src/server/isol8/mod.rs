@@ -56,10 +56,15 @@ enum Step {
 }
 
 fn status(exit: &Exit) -> i32 {
-    if exit.timed_out { TIMED_OUT } else { exit.exit_code }
+    if exit.timed_out {
+        TIMED_OUT
+    } else {
+        exit.exit_code
+    }
 }
 
-/// The setup script's events and then, unless that failed, the code's. The reader keeps `kept` bytes of each stream.
+/// The setup script's events and then, unless that failed, the code's. The reader keeps `kept`
+/// bytes of each stream.
 fn steps(caller: Caller, execution: Execution, kept: usize) -> impl Stream<Item = Result<Step>> {
     try_stream! {
         let Execution { run, setup, session, ticket: _ticket, .. } = execution;
@@ -91,10 +96,17 @@ fn steps(caller: Caller, execution: Execution, kept: usize) -> impl Stream<Item 
 }
 
 fn in_their_words(error: Error) -> Error {
-    match error.message.split_once(" failed (exit code").filter(|_| error.kind == ErrorKind::InstallFailed) {
+    match error
+        .message
+        .split_once(" failed (exit code")
+        .filter(|_| error.kind == ErrorKind::InstallFailed)
+    {
         Some((_, rest)) => Error::new(
             error.kind,
-            format!("Package install failed (exit code{}", rest.replacen(":\n", ": ", 1)),
+            format!(
+                "Package install failed (exit code{}",
+                rest.replacen(":\n", ": ", 1)
+            ),
         ),
         None => error,
     }
@@ -110,14 +122,20 @@ struct Head {
 impl Head {
     fn push(&mut self, bytes: &[u8], cap: usize) {
         self.total += bytes.len();
-        self.bytes.extend_from_slice(&bytes[..bytes.len().min(cap.saturating_sub(self.bytes.len()))]);
+        self.bytes
+            .extend_from_slice(&bytes[..bytes.len().min(cap.saturating_sub(self.bytes.len()))]);
     }
 
     fn into_text(mut self, cap: usize, suffix: &str) -> String {
         if self.total > cap {
             self.bytes.truncate(whole_characters(&self.bytes));
-            self.bytes
-                .extend(format!("\n\n--- OUTPUT TRUNCATED ({} bytes, limit: {cap}) ---", self.total).bytes());
+            self.bytes.extend(
+                format!(
+                    "\n\n--- OUTPUT TRUNCATED ({} bytes, limit: {cap}) ---",
+                    self.total
+                )
+                .bytes(),
+            );
         }
         self.bytes.extend(suffix.bytes());
         String::from_utf8_lossy(&self.bytes).trim_end().into()
@@ -173,7 +191,14 @@ async fn execute(caller: Caller, Body(envelope): Body<Envelope>) -> Answer<Respo
     let executed = Executed {
         truncated: stdout.total > cap || stderr.total > cap,
         stdout: stdout.into_text(cap, ""),
-        stderr: stderr.into_text(cap, if exit.timed_out { "\n--- EXECUTION TIMED OUT ---" } else { "" }),
+        stderr: stderr.into_text(
+            cap,
+            if exit.timed_out {
+                "\n--- EXECUTION TIMED OUT ---"
+            } else {
+                ""
+            },
+        ),
         exit_code: status(&exit),
         duration_ms: exit.duration_ms,
         execution_id: uuid::Uuid::new_v4().to_string(),
@@ -194,7 +219,9 @@ struct Line {
 }
 
 async fn execute_stream(caller: Caller, Body(envelope): Body<Envelope>) -> Answer<Response> {
-    let execution = envelope.into_execution(&caller, Answering::AsStream).await?;
+    let execution = envelope
+        .into_execution(&caller, Answering::AsStream)
+        .await?;
     let has_setup = execution.setup.is_some();
     let mut encoder = Encoder::new(None, 0);
     let lines = steps(caller, execution, 0).flat_map(move |step| {
@@ -210,14 +237,22 @@ async fn execute_stream(caller: Caller, Body(envelope): Body<Envelope>) -> Answe
         };
         futures_util::stream::iter(lines)
     });
-    Ok(respond(lines, |error| Line { r#type: "error", data: error.to_string(), phase: None }))
+    Ok(respond(lines, |error| Line {
+        r#type: "error",
+        data: error.to_string(),
+        phase: None,
+    }))
 }
 
 fn lines(event: StreamEvent, phase: Phase, has_setup: bool) -> Vec<Line> {
     let line = |r#type, data| Line {
         r#type,
         data,
-        phase: has_setup.then_some(if phase == Phase::Setup { "setup" } else { "code" }),
+        phase: has_setup.then_some(if phase == Phase::Setup {
+            "setup"
+        } else {
+            "code"
+        }),
     };
     match event {
         StreamEvent::Stdout { data, .. } => vec![line("stdout", data)],
@@ -225,9 +260,8 @@ fn lines(event: StreamEvent, phase: Phase, has_setup: bool) -> Vec<Line> {
         StreamEvent::Exit(exit) => {
             let error = match (phase, exit.timed_out) {
                 (Phase::Setup, true) => Some("SETUP SCRIPT TIMED OUT".into()),
-                (Phase::Setup, false) => {
-                    (!exit.success()).then(|| format!("Setup script failed (exit code {})", exit.exit_code))
-                }
+                (Phase::Setup, false) => (!exit.success())
+                    .then(|| format!("Setup script failed (exit code {})", exit.exit_code)),
                 (Phase::Code, timed_out) => timed_out.then(|| "EXECUTION TIMED OUT".into()),
             };
             error

@@ -6,7 +6,9 @@ use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use crate::{Error, ErrorKind, Result, notice::Notices, service::wire::WARNING_HEADER, streams::Chunks};
+use crate::{
+    Error, ErrorKind, Result, notice::Notices, service::wire::WARNING_HEADER, streams::Chunks,
+};
 
 #[derive(Clone)]
 pub(super) struct Client {
@@ -17,9 +19,15 @@ pub(super) struct Client {
 }
 
 fn unreachable(error: reqwest::Error) -> Error {
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     let cause = chain.last().unwrap_or(&error).to_string();
-    let kind = if error.is_connect() { ErrorKind::EngineUnavailable } else { ErrorKind::Lost };
+    let kind = if error.is_connect() {
+        ErrorKind::EngineUnavailable
+    } else {
+        ErrorKind::Lost
+    };
     Error::new(kind, format!("cannot talk to the server: {cause}"))
         .fix("check --host, and that `napbox serve` runs there")
         .caused_by(error)
@@ -27,9 +35,13 @@ fn unreachable(error: reqwest::Error) -> Error {
 
 impl Client {
     pub fn new(host: &str, key: String, notices: Notices) -> Result<Self> {
-        let mut builder = reqwest::Client::builder().tls_built_in_native_certs(host.starts_with("https://"));
+        let mut builder =
+            reqwest::Client::builder().tls_built_in_native_certs(host.starts_with("https://"));
         let authority = host.trim_start_matches("http://");
-        if ["localhost", "127.", "[::1]"].iter().any(|name| authority.starts_with(name)) {
+        if ["localhost", "127.", "[::1]"]
+            .iter()
+            .any(|name| authority.starts_with(name))
+        {
             builder = builder.no_proxy();
         }
         let base = match host.strip_prefix("unix://") {
@@ -40,25 +52,36 @@ impl Client {
             None if host.contains("://") => host.trim_end_matches('/').into(),
             None => format!("http://{host}"),
         };
-        Ok(Self { http: builder.build().map_err(unreachable)?, base, key, notices })
+        Ok(Self {
+            http: builder.build().map_err(unreachable)?,
+            base,
+            key,
+            notices,
+        })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.request(method, format!("{}/v1/{path}", self.base)).bearer_auth(self.key.trim())
+        self.http
+            .request(method, format!("{}/v1/{path}", self.base))
+            .bearer_auth(self.key.trim())
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let response = request.send().await.map_err(unreachable)?;
         for warning in response.headers().get_all(WARNING_HEADER) {
-            self.notices.warn(percent_decode(warning.as_bytes()).decode_utf8_lossy());
+            self.notices
+                .warn(percent_decode(warning.as_bytes()).decode_utf8_lossy());
         }
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
         let foreign = |_| {
-            Error::new(ErrorKind::EngineUnavailable, format!("the server answered {status}"))
-                .fix("check that --host is a napbox server")
+            Error::new(
+                ErrorKind::EngineUnavailable,
+                format!("the server answered {status}"),
+            )
+            .fix("check that --host is a napbox server")
         };
         Err(response.json().await.unwrap_or_else(foreign))
     }
@@ -67,9 +90,11 @@ impl Client {
     pub async fn upload(&self, request: RequestBuilder, body: Chunks) -> Result<Response> {
         let (sender, mut failure) = oneshot::channel();
         let mut sender = Some(sender);
-        let body =
-            body.inspect_err(move |error| drop(sender.take().map(|sender| sender.send(error.clone()))));
-        let sent = self.send(request.body(reqwest::Body::wrap_stream(body))).await;
+        let body = body
+            .inspect_err(move |error| drop(sender.take().map(|sender| sender.send(error.clone()))));
+        let sent = self
+            .send(request.body(reqwest::Body::wrap_stream(body)))
+            .await;
         failure.try_recv().map_or(sent, Err)
     }
 
@@ -78,7 +103,12 @@ impl Client {
     }
 
     pub async fn download(&self, request: RequestBuilder) -> Result<Chunks> {
-        Ok(self.send(request).await?.bytes_stream().map_err(unreachable).boxed())
+        Ok(self
+            .send(request)
+            .await?
+            .bytes_stream()
+            .map_err(unreachable)
+            .boxed())
     }
 
     pub fn warn_of(&self, warnings: Vec<String>) {

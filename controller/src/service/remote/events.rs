@@ -9,8 +9,8 @@ use sse_stream::{Sse, SseStream};
 
 use super::{client::Client, files::RemoteFiles};
 use crate::{
-    CancellationToken, Command, CommandId, Error, ErrorKind, Event, Exit, Fetched, Output, Result, Size,
-    TerminalSize,
+    CancellationToken, Command, CommandId, Error, ErrorKind, Event, Exit, Fetched, Output, Result,
+    Size, TerminalSize,
     budget::Account,
     run::{RunInput, RunOutput, deliver, fetch},
     service::{
@@ -53,7 +53,8 @@ pub(super) struct RemoteExecution {
 }
 
 fn broken(cause: impl Display) -> Error {
-    let message = format!("the server's stream broke off, and the command may have run in part: {cause}");
+    let message =
+        format!("the server's stream broke off, and the command may have run in part: {cause}");
     Error::new(ErrorKind::Lost, message)
 }
 
@@ -80,8 +81,17 @@ impl RemoteExecution {
                     deliver(&RemoteFiles::open(client, &name), inputs).await?;
                     execution.resume(&name).await?;
                 }
-                Some(StreamEvent::Start { id, terminal, input }) => {
-                    return Ok(Box::new(Self { id, terminal, input, ..execution }));
+                Some(StreamEvent::Start {
+                    id,
+                    terminal,
+                    input,
+                }) => {
+                    return Ok(Box::new(Self {
+                        id,
+                        terminal,
+                        input,
+                        ..execution
+                    }));
                 }
                 Some(StreamEvent::Error(error)) => return Err(error),
                 _ => return Err(broken("it did not start")),
@@ -90,18 +100,36 @@ impl RemoteExecution {
     }
 
     async fn resume(&mut self, name: &str) -> Result<()> {
-        self.client.send(self.client.request(Method::POST, &format!("runs/{name}/resume"))).await.map(drop)
+        self.client
+            .send(
+                self.client
+                    .request(Method::POST, &format!("runs/{name}/resume")),
+            )
+            .await
+            .map(drop)
     }
 
     async fn read(&mut self) -> Result<Option<StreamEvent>> {
         while let Some(events) = &mut self.events {
-            let Some(event) = self.expected.cancel.run_until_cancelled(events.next()).await else {
+            let Some(event) = self
+                .expected
+                .cancel
+                .run_until_cancelled(events.next())
+                .await
+            else {
                 self.events = None;
-                let cancelled = Exit { exit_code: 137, signal: Some(9), cancelled: true, ..Exit::default() };
+                let cancelled = Exit {
+                    exit_code: 137,
+                    signal: Some(9),
+                    cancelled: true,
+                    ..Exit::default()
+                };
                 return Ok(Some(StreamEvent::Exit(cancelled)));
             };
             match event.transpose().map_err(broken)? {
-                Some(Sse { data: Some(json), .. }) => {
+                Some(Sse {
+                    data: Some(json), ..
+                }) => {
                     return serde_json::from_str(&json).map(Some).map_err(broken);
                 }
                 Some(_) => {}
@@ -123,7 +151,10 @@ impl Execution for RemoteExecution {
     }
 
     fn take_input(&mut self) -> Option<Box<dyn Feed>> {
-        Some(Box::new(RemoteFeed { client: self.client.clone(), token: self.input.take()? }))
+        Some(Box::new(RemoteFeed {
+            client: self.client.clone(),
+            token: self.input.take()?,
+        }))
     }
 
     async fn next(&mut self) -> Result<Option<Event>> {
@@ -151,7 +182,11 @@ impl Execution for RemoteExecution {
                 StreamEvent::Start { .. } | StreamEvent::Files { .. } => {}
             }
         }
-        if self.expected.may_end_early { Ok(None) } else { Err(broken("it ended before the command did")) }
+        if self.expected.may_end_early {
+            Ok(None)
+        } else {
+            Err(broken("it ended before the command did"))
+        }
     }
 
     async fn collect(&mut self) -> Result<Output> {
@@ -175,8 +210,13 @@ struct RemoteFeed {
 
 impl RemoteFeed {
     async fn post(&self, query: &str, bytes: &[u8]) -> Result<()> {
-        let request = self.client.request(Method::POST, &format!("inputs/{}?{query}", self.token));
-        self.client.send(request.body(bytes.to_vec())).await.map(drop)
+        let request = self
+            .client
+            .request(Method::POST, &format!("inputs/{}?{query}", self.token));
+        self.client
+            .send(request.body(bytes.to_vec()))
+            .await
+            .map(drop)
     }
 }
 
@@ -187,7 +227,8 @@ impl Feed for RemoteFeed {
     }
 
     async fn resize(&mut self, size: TerminalSize) -> Result<()> {
-        self.post(&format!("rows={}&columns={}", size.rows, size.columns), &[]).await
+        self.post(&format!("rows={}&columns={}", size.rows, size.columns), &[])
+            .await
     }
 
     async fn close(self: Box<Self>) -> Result<()> {

@@ -18,14 +18,19 @@ keywords! {
     }
 }
 
-/// One event of a stream. A stream ends after `exit` or `error`, or for logs that are not followed, after the output.
+/// One event of a stream. A stream ends after `exit` or `error`, or for logs that are not followed,
+/// after the output.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum StreamEvent {
     /// The command runs. `input` names its standard input under `/v1/inputs`, if that is open.
-    Start { id: CommandId, terminal: bool, input: Option<String> },
-    /// A run that asked for it waits, before its start or after its end. Until `/v1/runs/{name}/resume`
-    /// its files are those of the sandbox `name`.
+    Start {
+        id: CommandId,
+        terminal: bool,
+        input: Option<String>,
+    },
+    /// A run that asked for it waits, before its start or after its end. Until
+    /// `/v1/runs/{name}/resume` its files are those of the sandbox `name`.
     Paused { name: String },
     /// Standard output. `offset` is where a later reader would resume.
     Stdout { data: String, offset: u64 },
@@ -36,7 +41,10 @@ pub enum StreamEvent {
     /// Something that the user may not expect.
     Warning { message: String },
     /// A run's outputs in base64, and those that could not be had. It comes just before `exit`.
-    Files { files: BTreeMap<String, String>, missing: BTreeMap<String, String> },
+    Files {
+        files: BTreeMap<String, String>,
+        missing: BTreeMap<String, String>,
+    },
     /// The command ended.
     Exit(Exit),
     /// napbox failed.
@@ -52,7 +60,11 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn new(encoding: Option<Encoding>, offset: u64) -> Self {
-        Self { encoding: encoding.unwrap_or(Encoding::Text), offset, unfinished: Default::default() }
+        Self {
+            encoding: encoding.unwrap_or(Encoding::Text),
+            offset,
+            unfinished: Default::default(),
+        }
     }
 
     pub fn encode(&mut self, event: Event) -> Vec<StreamEvent> {
@@ -61,14 +73,19 @@ impl Encoder {
             Event::Stderr(bytes) => self.output(1, &bytes, false).into_iter().collect(),
             Event::Gap(missed) => {
                 self.offset = self.offset.saturating_add(missed);
-                vec![StreamEvent::Gap { missed, offset: self.offset }]
+                vec![StreamEvent::Gap {
+                    missed,
+                    offset: self.offset,
+                }]
             }
-            Event::Exit(exit) => {
-                [self.output(0, &[], true), self.output(1, &[], true), Some(StreamEvent::Exit(exit))]
-                    .into_iter()
-                    .flatten()
-                    .collect()
-            }
+            Event::Exit(exit) => [
+                self.output(0, &[], true),
+                self.output(1, &[], true),
+                Some(StreamEvent::Exit(exit)),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
         }
     }
 
@@ -79,7 +96,11 @@ impl Encoder {
             BASE64_STANDARD.encode(bytes)
         } else {
             pending.extend_from_slice(bytes);
-            let rest = pending.split_off(if is_last { pending.len() } else { whole_characters(pending) });
+            let rest = pending.split_off(if is_last {
+                pending.len()
+            } else {
+                whole_characters(pending)
+            });
             String::from_utf8_lossy(&std::mem::replace(pending, rest)).into_owned()
         };
         let offset = self.offset - pending.len() as u64;

@@ -92,15 +92,19 @@ pub struct RunRequest {
 }
 
 pub fn decode_base64(text: &str) -> Result<Vec<u8>> {
-    BASE64_STANDARD.decode(text).map_err(|error| Error::invalid(format!("not base64: {error}")))
+    BASE64_STANDARD
+        .decode(text)
+        .map_err(|error| Error::invalid(format!("not base64: {error}")))
 }
 
 fn bytes_of(text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>> {
     match (text, base64) {
         (Some(_), Some(_)) => Err(Error::invalid("both text and base64 are given").fix("keep one")),
-        (text, base64) => {
-            Ok(base64.as_deref().map(decode_base64).transpose()?.or(text.map(String::into_bytes)))
-        }
+        (text, base64) => Ok(base64
+            .as_deref()
+            .map(decode_base64)
+            .transpose()?
+            .or(text.map(String::into_bytes))),
     }
 }
 
@@ -112,7 +116,9 @@ fn text_of(bytes: impl Into<Vec<u8>>) -> Result<String> {
 impl ExecRequest {
     pub fn into_command(self) -> Result<Command> {
         if self.command.is_none() {
-            return Err(Error::invalid("no command is given").fix("set \"command\" to a string or a list"));
+            return Err(
+                Error::invalid("no command is given").fix("set \"command\" to a string or a list")
+            );
         }
         self.into_any_command()
     }
@@ -124,9 +130,8 @@ impl ExecRequest {
             None => Command::default(),
         };
         if self.max_output.is_some_and(|size| size > MAX_OUTPUT) {
-            return Err(
-                Error::invalid(format!("max_output is over {MAX_OUTPUT}")).fix("stream the output instead")
-            );
+            return Err(Error::invalid(format!("max_output is over {MAX_OUTPUT}"))
+                .fix("stream the output instead"));
         }
         command.timeout = self.timeout;
         command.max_output = self.max_output;
@@ -147,9 +152,16 @@ impl ExecRequest {
     /// For a stream that carries the output byte for byte.
     pub fn of(command: &Command) -> Result<Self> {
         let launch = &command.launch;
-        let (secrets, env) =
-            launch.env.iter().cloned().partition(|(_, value)| launch.secrets.contains(value));
-        let argv: Vec<String> = launch.argv.iter().map(|word| text_of(&word[..])).collect::<Result<_>>()?;
+        let (secrets, env) = launch
+            .env
+            .iter()
+            .cloned()
+            .partition(|(_, value)| launch.secrets.contains(value));
+        let argv: Vec<String> = launch
+            .argv
+            .iter()
+            .map(|word| text_of(&word[..]))
+            .collect::<Result<_>>()?;
         Ok(Self {
             command: (!argv.is_empty()).then_some(CommandLine::Argv(argv)),
             env,
@@ -177,7 +189,11 @@ impl RunRequest {
                 Run::code(code)
             }
             (None, true) => Run::default(),
-            _ => return Err(Error::invalid("a run needs exactly one of \"code\" and \"exec.command\"")),
+            _ => {
+                return Err(Error::invalid(
+                    "a run needs exactly one of \"code\" and \"exec.command\"",
+                ));
+            }
         };
         run.command = self.exec.into_any_command()?;
         run.place = match (self.sandbox, self.persistent, self.fresh) {
@@ -185,15 +201,25 @@ impl RunRequest {
             (None, false, true) => Place::Fresh,
             (None, true, false) => Place::Persistent,
             (Some(name), false, false) => Place::Named(name),
-            _ => return Err(Error::invalid("\"sandbox\", \"persistent\" and \"fresh\" exclude one another")),
+            _ => {
+                return Err(Error::invalid(
+                    "\"sandbox\", \"persistent\" and \"fresh\" exclude one another",
+                ));
+            }
         };
         for file in self.files {
             let contents = match (bytes_of(file.text, file.base64)?, file.symlink) {
-                (Some(bytes), _) => Contents::File { mode: file.mode.unwrap_or(0o644), bytes: bytes.into() },
+                (Some(bytes), _) => Contents::File {
+                    mode: file.mode.unwrap_or(0o644),
+                    bytes: bytes.into(),
+                },
                 (None, Some(target)) => Contents::Symlink(target.into()),
                 (None, None) => Contents::Folder,
             };
-            run.inputs.push(RunInput { path: file.path.into(), contents });
+            run.inputs.push(RunInput {
+                path: file.path.into(),
+                contents,
+            });
         }
         for path in self.outputs {
             run = run.fetch(path);
@@ -210,10 +236,16 @@ impl RunRequest {
             code: code.map(|code| text_of(&code.source[..])).transpose()?,
             language: code.and_then(|code| code.language),
             filename: code.and_then(|code| code.name.as_ref()).map(show),
-            args: arguments.map(|word| text_of(word.as_encoded_bytes())).collect::<Result<_>>()?,
+            args: arguments
+                .map(|word| text_of(word.as_encoded_bytes()))
+                .collect::<Result<_>>()?,
             exec: ExecRequest::of(&run.command)?,
             options: run.options.clone(),
-            sandbox: if let Place::Named(name) = &run.place { Some(name.clone()) } else { None },
+            sandbox: if let Place::Named(name) = &run.place {
+                Some(name.clone())
+            } else {
+                None
+            },
             persistent: run.place == Place::Persistent,
             fresh: run.place == Place::Fresh,
             folder: code.and_then(|code| code.folder.as_ref()).map(show),

@@ -1,8 +1,8 @@
-//! The HTTP and HTTPS proxy of a filtered network. It runs in a container of its own, outside the sandbox, and exits
-//! when the sandbox's watchdog does.
+//! The HTTP and HTTPS proxy of a filtered network. It runs in a container of its own, outside the
+//! sandbox, and exits when the sandbox's watchdog does.
 //!
-//! Every request passes the [`gate`]. A plain one is then sent on by [`forward`], and a CONNECT becomes a [`tunnel`].
-//! Only a tunnel to a host that has a credential is opened, with [`tls`].
+//! Every request passes the [`gate`]. A plain one is then sent on by [`forward`], and a CONNECT
+//! becomes a [`tunnel`]. Only a tunnel to a host that has a credential is opened, with [`tls`].
 
 #![forbid(unsafe_code)]
 
@@ -41,7 +41,10 @@ impl Proxy {
         let private = Path::new(PRIVATE);
         let config: Config = serde_json::from_slice(&fs::read(private.join(CONFIG))?)?;
         fs::remove_file(private.join(CONFIG))?;
-        let opens_tls = config.credentials.iter().any(|credential| credential.origin.tls);
+        let opens_tls = config
+            .credentials
+            .iter()
+            .any(|credential| credential.origin.tls);
         let tls = opens_tls.then(|| Tls::new(&config)).transpose()?;
         if let Some(tls) = &tls {
             fs::write(private.join(AUTHORITY), &tls.authority)?;

@@ -20,7 +20,8 @@ pub enum Refusal {
     /// Holds what was refused, and the way out.
     Forbidden(String),
     Unreachable(io::Error),
-    /// The server closed a connection that had been idle. Clients know what to do when theirs is closed likewise.
+    /// The server closed a connection that had been idle. Clients know what to do when theirs is
+    /// closed likewise.
     HungUp,
 }
 
@@ -41,7 +42,10 @@ impl Refusal {
     pub fn into_response(self) -> io::Result<Response<Body>> {
         let (status, reason) = match self {
             Self::Malformed(problem) => (StatusCode::BAD_REQUEST, problem.to_owned()),
-            Self::Unreachable(error) => (StatusCode::BAD_GATEWAY, format!("cannot reach the host: {error}")),
+            Self::Unreachable(error) => (
+                StatusCode::BAD_GATEWAY,
+                format!("cannot reach the host: {error}"),
+            ),
             Self::Forbidden(reason) => {
                 log(&reason);
                 (StatusCode::FORBIDDEN, reason)
@@ -58,12 +62,17 @@ impl Refusal {
     }
 }
 
-/// The controller shows these lines after a command. A log that cannot be written changes no verdict.
+/// The controller shows these lines after a command. A log that cannot be written changes no
+/// verdict.
 pub fn log(reason: &str) {
     let append = || {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        let mut log =
-            File::from(rustix::fs::open(Path::new(SHARED).join(REFUSED), flags, Mode::from_raw_mode(0o660))?);
+        let flags =
+            OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        let mut log = File::from(rustix::fs::open(
+            Path::new(SHARED).join(REFUSED),
+            flags,
+            Mode::from_raw_mode(0o660),
+        )?);
         if log.metadata()?.len() > MAX_LOG {
             log.set_len(0)?;
         }

@@ -7,8 +7,8 @@ use napbox_proxy::{
     rules::{Endpoint, Host, HostRule, any_matches},
 };
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
 };
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
@@ -29,7 +29,10 @@ pub struct Tls {
     unverified: Vec<HostRule>,
 }
 
-#[allow(deprecated, reason = "the post-quantum provider needs a C toolchain for the sandbox's platform")]
+#[allow(
+    deprecated,
+    reason = "the post-quantum provider needs a C toolchain for the sandbox's platform"
+)]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
@@ -44,26 +47,36 @@ fn bare_name(host: &Host) -> String {
 
 impl Tls {
     pub fn new(config: &Config) -> io::Result<Self> {
-        let origins =
-            config.credentials.iter().map(|credential| &credential.origin).filter(|origin| origin.tls);
-        let names = origins.map(|origin| bare_name(&origin.endpoint.host)).collect();
+        let origins = config
+            .credentials
+            .iter()
+            .map(|credential| &credential.origin)
+            .filter(|origin| origin.tls);
+        let names = origins
+            .map(|origin| bare_name(&origin.endpoint.host))
+            .collect();
         let identity = Identity::issue(names).map_err(io::Error::other)?;
         let server = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .and_then(|it| {
-                it.with_no_client_auth().with_single_cert(vec![identity.certificate], identity.key)
+                it.with_no_client_auth()
+                    .with_single_cert(vec![identity.certificate], identity.key)
             })
             .map_err(io::Error::other)?;
 
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(config.trusted.as_bytes()).flatten());
+        roots.add_parsable_certificates(
+            CertificateDer::pem_slice_iter(config.trusted.as_bytes()).flatten(),
+        );
         let verifying = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .with_root_certificates(roots)
             .with_no_client_auth();
         let mut trusting = verifying.clone();
-        trusting.dangerous().set_certificate_verifier(Arc::new(AnyCertificate));
+        trusting
+            .dangerous()
+            .set_certificate_verifier(Arc::new(AnyCertificate));
         Ok(Self {
             authority: identity.authority,
             acceptor: Arc::new(server).into(),
@@ -77,10 +90,18 @@ impl Tls {
         self.acceptor.accept(client).await
     }
 
-    pub async fn connect<S: Stream>(&self, target: &Endpoint, server: S) -> io::Result<impl Stream + use<S>> {
+    pub async fn connect<S: Stream>(
+        &self,
+        target: &Endpoint,
+        server: S,
+    ) -> io::Result<impl Stream + use<S>> {
         let name = ServerName::try_from(bare_name(&target.host)).map_err(io::Error::other)?;
         let is_unverified = any_matches(&self.unverified, &target.host, target.port);
-        let connector = if is_unverified { &self.trusting } else { &self.verifying };
+        let connector = if is_unverified {
+            &self.trusting
+        } else {
+            &self.verifying
+        };
         connector.connect(name, server).await
     }
 }
@@ -96,13 +117,16 @@ impl Identity {
     /// Python 3.13 verifies strictly, and wants the key usages and identifiers.
     fn issue(names: Vec<String>) -> Result<Self, rcgen::Error> {
         let mut authority = CertificateParams::default();
-        authority.distinguished_name.push(DnType::CommonName, "napbox proxy authority");
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "napbox proxy authority");
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
 
         let mut leaf = CertificateParams::new(names)?;
-        leaf.distinguished_name.push(DnType::CommonName, "napbox proxy");
+        leaf.distinguished_name
+            .push(DnType::CommonName, "napbox proxy");
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
@@ -150,6 +174,8 @@ impl ServerCertVerifier for AnyCertificate {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        provider().signature_verification_algorithms.supported_schemes()
+        provider()
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

@@ -59,14 +59,33 @@ pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Mode, Stri
             "relay" => return Ok(Mode::Relay),
             "install" => return Ok(Mode::Install(value()?.into())),
 
-            _ => return Err(format!("unknown argument {argument:?} (a command goes after --)")),
+            _ => {
+                return Err(format!(
+                    "unknown argument {argument:?} (a command goes after --)"
+                ));
+            }
         }
     }
     let expires = lifetime.map(|lifetime| wall_clock().saturating_add(lifetime));
-    let settings = Settings { idle, expires, grace, self_stop: true, ..Settings::default() };
+    let settings = Settings {
+        idle,
+        expires,
+        grace,
+        self_stop: true,
+        ..Settings::default()
+    };
     Ok(match generation {
-        Some(generation) => Mode::Sandbox(Settings { generation, ..settings }.into()),
-        None => Mode::Alone { settings: settings.into(), command: arguments.collect() },
+        Some(generation) => Mode::Sandbox(
+            Settings {
+                generation,
+                ..settings
+            }
+            .into(),
+        ),
+        None => Mode::Alone {
+            settings: settings.into(),
+            command: arguments.collect(),
+        },
     })
 }
 

@@ -13,7 +13,10 @@ fn open(v2: &str, v1: &str) -> Option<File> {
 fn field(file: &File, key: &str) -> Option<u64> {
     let mut text = [0; 4096];
     let read = file.read_at(&mut text, 0).ok()?;
-    str::from_utf8(&text[..read]).ok()?.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
+    str::from_utf8(&text[..read])
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.parse().ok())
 }
 
 /// Counts the kernel's OOM kills. PID 1 opens it once, and keepers inherit it.
@@ -25,19 +28,26 @@ impl OomCounter {
     }
 
     pub fn read(&self) -> u64 {
-        self.0.as_ref().and_then(|file| field(file, "oom_kill ")).unwrap_or(0)
+        self.0
+            .as_ref()
+            .and_then(|file| field(file, "oom_kill "))
+            .unwrap_or(0)
     }
 }
 
 /// Bytes in use, less the page cache that the kernel would drop first, as `docker stats` counts.
 pub fn memory_used() -> Option<u64> {
     let used = field(&open("memory.current", "memory/memory.usage_in_bytes")?, "")?;
-    let cache = open("memory.stat", "memory/memory.stat").and_then(|file| field(&file, "inactive_file "));
+    let cache =
+        open("memory.stat", "memory/memory.stat").and_then(|file| field(&file, "inactive_file "));
     Some(used.saturating_sub(cache.unwrap_or(0)))
 }
 
 pub fn memory_peak() -> Option<u64> {
-    field(&open("memory.peak", "memory/memory.max_usage_in_bytes")?, "")
+    field(
+        &open("memory.peak", "memory/memory.max_usage_in_bytes")?,
+        "",
+    )
 }
 
 pub fn cpu_time() -> Option<Duration> {
@@ -50,7 +60,10 @@ pub fn cpu_time() -> Option<Duration> {
 pub fn limits() -> CgroupLimits {
     // With no cgroup namespace, cgroup v2 shows the host's whole tree.
     let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = memberships.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
+    let own = memberships
+        .lines()
+        .find_map(|line| line.strip_prefix("0::"))
+        .unwrap_or_default();
     let number = |v2: &str, word: usize, v1: &str| -> Option<u64> {
         let text = std::io::read_to_string(open(&format!("{own}/{v2}"), v1)?).ok()?;
         let words: Vec<&str> = text.split_whitespace().collect();
@@ -60,7 +73,9 @@ pub fn limits() -> CgroupLimits {
     let period = number("cpu.max", 1, "cpu/cpu.cfs_period_us");
     CgroupLimits {
         memory: number("memory.max", 0, "memory/memory.limit_in_bytes"),
-        millicpus: quota.zip(period).and_then(|(quota, period)| (quota * 1000).checked_div(period)),
+        millicpus: quota
+            .zip(period)
+            .and_then(|(quota, period)| (quota * 1000).checked_div(period)),
         pids: number("pids.max", 0, "pids/pids.max"),
     }
 }

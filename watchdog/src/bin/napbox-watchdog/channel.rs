@@ -1,4 +1,5 @@
-//! Small messages between PID 1 and a child, each with an optional client connection. Neither side ever waits.
+//! Small messages between PID 1 and a child, each with an optional client connection. Neither side
+//! ever waits.
 
 use std::{
     io::{self, IoSlice, IoSliceMut, Read},
@@ -41,7 +42,12 @@ impl Channel {
         if fds.is_some() {
             control.push(SendAncillaryMessage::ScmRights(fds.as_slice()));
         }
-        net::sendmsg(&self.0, &[IoSlice::new(&frame::encode(message))], &mut control, SendFlags::NOSIGNAL)?;
+        net::sendmsg(
+            &self.0,
+            &[IoSlice::new(&frame::encode(message))],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
         Ok(())
     }
 
@@ -50,12 +56,17 @@ impl Channel {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = [0; 64];
         let buffers = &mut [IoSliceMut::new(&mut bytes)];
-        let read = net::recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC).ok()?.bytes;
+        let read = net::recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)
+            .ok()?
+            .bytes;
         let client = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next().map(UnixStream::from),
             _ => None,
         });
-        Some(Received { message: frame::decode(&bytes[..read]).ok()?, client })
+        Some(Received {
+            message: frame::decode(&bytes[..read]).ok()?,
+            client,
+        })
     }
 }
 
@@ -65,12 +76,15 @@ impl AsFd for Channel {
     }
 }
 
-/// Sends a client one reply. It fits the empty buffer of a fresh connection, and a client that has left needs none.
+/// Sends a client one reply. It fits the empty buffer of a fresh connection, and a client that has
+/// left needs none.
 pub fn reply(client: &UnixStream, reply: &impl Serialize) {
     let _ = net::send(client, &frame::message(reply), SendFlags::NOSIGNAL);
 }
 
 /// For a non-blocking connection whose peer sends nothing, so that anything readable is the end.
 pub fn has_hung_up(mut peer: &UnixStream) -> bool {
-    !peer.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    !peer
+        .read(&mut [0])
+        .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }

@@ -7,7 +7,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// Time since boot, suspensions included.
 pub fn now() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::Boottime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 #[derive(Debug, Default)]
@@ -25,13 +27,16 @@ struct Expiry {
 }
 
 impl Deadlines {
-    /// Takes new settings. An unchanged lifetime is not converted again, in case the wall clock has stepped.
+    /// Takes new settings. An unchanged lifetime is not converted again, in case the wall clock has
+    /// stepped.
     pub fn apply(&mut self, settings: &Settings) {
         self.idle = settings.idle;
         if settings.expires != self.expires.map(|expiry| expiry.wall) {
             let clock = wall_clock();
-            self.expires =
-                settings.expires.map(|wall| Expiry { wall, boot: (now() + wall).saturating_sub(clock) });
+            self.expires = settings.expires.map(|wall| Expiry {
+                wall,
+                boot: (now() + wall).saturating_sub(clock),
+            });
         }
         self.touch();
     }
@@ -49,19 +54,30 @@ impl Deadlines {
     }
 
     pub fn hard(&self) -> Option<Duration> {
-        self.lifetime().map(|lifetime| lifetime + self.idle.unwrap_or_default())
+        self.lifetime()
+            .map(|lifetime| lifetime + self.idle.unwrap_or_default())
     }
 
     /// When to stop if nothing changes.
     pub fn next(&self, busy: bool) -> Option<Duration> {
-        if busy { self.hard() } else { self.idle().into_iter().chain(self.lifetime()).min() }
+        if busy {
+            self.hard()
+        } else {
+            self.idle().into_iter().chain(self.lifetime()).min()
+        }
     }
 
     /// Why to stop at `now`, if at all.
     pub fn due(&self, busy: bool, now: Duration) -> Option<StopReason> {
         let expired = self.lifetime().is_some_and(|lifetime| lifetime <= now);
-        let reason = if expired { StopReason::Lifetime } else { StopReason::Idle };
-        self.next(busy).is_some_and(|next| next <= now).then_some(reason)
+        let reason = if expired {
+            StopReason::Lifetime
+        } else {
+            StopReason::Idle
+        };
+        self.next(busy)
+            .is_some_and(|next| next <= now)
+            .then_some(reason)
     }
 }
 
@@ -98,8 +114,14 @@ mod tests {
         // Converted under a clock that has since jumped: by today's, the lifetime ended in 1970.
         let wall = Duration::from_secs(1000);
         let boot = now() + Duration::from_secs(60);
-        let mut deadlines = Deadlines { expires: Some(Expiry { wall, boot }), ..Deadlines::default() };
-        deadlines.apply(&Settings { expires: Some(wall), ..Settings::default() });
+        let mut deadlines = Deadlines {
+            expires: Some(Expiry { wall, boot }),
+            ..Deadlines::default()
+        };
+        deadlines.apply(&Settings {
+            expires: Some(wall),
+            ..Settings::default()
+        });
         assert_eq!(deadlines.lifetime(), Some(boot));
     }
 }

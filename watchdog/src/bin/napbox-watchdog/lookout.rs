@@ -1,8 +1,9 @@
-//! Noticing processes that the watchdog did not start, such as those of `docker exec`, without polling.
+//! Noticing processes that the watchdog did not start, such as those of `docker exec`, without
+//! polling.
 //!
-//! They are not its children, so no SIGCHLD tells of them. Engines read `/etc/passwd` as they enter a
-//! container, which rings a bell here; a pidfd then tells when the visitor ends. A visit that rings no bell
-//! still moves the kernel's pid counter, and that is checked before an idle stop.
+//! They are not its children, so no SIGCHLD tells of them. Engines read `/etc/passwd` as they enter
+//! a container, which rings a bell here; a pidfd then tells when the visitor ends. A visit that
+//! rings no bell still moves the kernel's pid counter, and that is checked before an idle stop.
 
 use std::{fs::File, os::fd::OwnedFd, os::unix::fs::FileExt};
 
@@ -17,7 +18,8 @@ pub struct Lookout {
     last_pid: Option<u32>,
     /// Whether a stranger was alive at the last look.
     pub occupied: bool,
-    /// Readable when that stranger ends. Kernels before 5.3 have none, and the supervisor then polls.
+    /// Readable when that stranger ends. Kernels before 5.3 have none, and the supervisor then
+    /// polls.
     pub stranger: Option<OwnedFd>,
 }
 
@@ -25,7 +27,13 @@ impl Lookout {
     pub fn new(etc: &str) -> Self {
         let etc = File::open(etc).ok();
         let counter = File::open("/proc/loadavg").ok();
-        Self { etc, counter, last_pid: None, occupied: false, stranger: None }
+        Self {
+            etc,
+            counter,
+            last_pid: None,
+            occupied: false,
+            stranger: None,
+        }
     }
 
     /// Starts a quiet spell: all pids so far are accounted for.
@@ -61,6 +69,11 @@ impl Lookout {
     fn newest_pid(&self) -> Option<u32> {
         let mut line = [0; 128];
         let read = self.counter.as_ref()?.read_at(&mut line, 0).ok()?;
-        str::from_utf8(&line[..read]).ok()?.split_ascii_whitespace().last()?.parse().ok()
+        str::from_utf8(&line[..read])
+            .ok()?
+            .split_ascii_whitespace()
+            .last()?
+            .parse()
+            .ok()
     }
 }

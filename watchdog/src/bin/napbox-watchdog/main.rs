@@ -1,9 +1,9 @@
 //! PID 1 for containers that stop themselves.
 //!
-//! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that could block
-//! or grow happens in a child that it forks: a [`keeper`] for each command, a [`transfer`] for each file
-//! call, the [`tunnel`], the [`disk::meter`], the [`history`], and the [`reset`] of a spare. The same
-//! binary has a few [`tools`] too.
+//! The [`supervisor`] is the one loop that holds deadlines, signals and reaping. All work that
+//! could block or grow happens in a child that it forks: a [`keeper`] for each command, a
+//! [`transfer`] for each file call, the [`tunnel`], the [`disk::meter`], the [`history`], and the
+//! [`reset`] of a spare. The same binary has a few [`tools`] too.
 
 mod arguments;
 mod cgroup;
@@ -38,7 +38,9 @@ fn main() {
     });
     let result = match mode {
         Mode::Print(text) => writeln!(io::stdout(), "{text}").map(|()| 0),
-        Mode::Alone { settings, command } => Supervisor::alone(*settings, &command).map(Supervisor::run),
+        Mode::Alone { settings, command } => {
+            Supervisor::alone(*settings, &command).map(Supervisor::run)
+        }
         Mode::Sandbox(settings) => Supervisor::sandbox(*settings).map(Supervisor::run),
         Mode::Relay => tools::relay().map(|()| 0),
         Mode::Install(path) => tools::install(&path).map(|()| 0),
@@ -62,5 +64,9 @@ fn context<E: Into<io::Error>>(doing: &'static str) -> impl FnOnce(E) -> io::Err
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -30,15 +30,25 @@ pub fn workload() -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries
         .filter_map(|entry| {
-            let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| *pid != 1)?;
+            let pid = entry
+                .file_name()
+                .to_str()?
+                .parse()
+                .ok()
+                .filter(|pid| *pid != 1)?;
             if entry.metadata().ok()?.uid() == WATCHDOG_ID {
                 return None;
             }
-            parse_stat(pid, &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))
+            parse_stat(
+                pid,
+                &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?),
+            )
         })
-        // A folder in `/proc` belongs to the effective uid, which a child of ours may have lent to the workload.
+        // A folder in `/proc` belongs to the effective uid, which a child of ours may have lent to
+        // the workload.
         .filter(|process| {
-            process.name != "watchdog" || status_field(process.pid, "Uid:").first() != Some(&WATCHDOG_ID)
+            process.name != "watchdog"
+                || status_field(process.pid, "Uid:").first() != Some(&WATCHDOG_ID)
         })
         .collect()
 }
@@ -46,9 +56,13 @@ pub fn workload() -> Vec<Process> {
 /// The numbers on one line of a process's status.
 pub fn status_field(pid: i32, name: &str) -> Vec<u32> {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let line =
-        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name).map(String::from));
-    line.unwrap_or_default().split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect()
+    let line = String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix(name).map(String::from));
+    line.unwrap_or_default()
+        .split_ascii_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect()
 }
 
 fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
@@ -57,7 +71,11 @@ fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
     let fields: Vec<&str> = rest.splitn(19, ' ').collect();
     // A zombie with several threads is a live process whose first thread has ended.
     let dead = matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1");
-    let ticks: u64 = fields.get(11..15)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum();
+    let ticks: u64 = fields
+        .get(11..15)?
+        .iter()
+        .filter_map(|field| field.parse::<u64>().ok())
+        .sum();
     (!dead).then_some(Process {
         pid,
         parent: fields.get(1)?.parse().ok()?,
@@ -85,10 +103,14 @@ pub fn split_by_ancestor(roots: impl IntoIterator<Item = i32>) -> Split {
         parents.extend(generation.iter().map(|process| process.pid));
         descendants.extend(generation);
     }
-    Split { descendants, others: children.into_values().flatten().collect() }
+    Split {
+        descendants,
+        others: children.into_values().flatten().collect(),
+    }
 }
 
-/// Stops all that `find` lists, until no new one appears. Returns them in that order, parents first.
+/// Stops all that `find` lists, until no new one appears. Returns them in that order, parents
+/// first.
 pub fn stop_all(find: impl Fn() -> Vec<Process>) -> Vec<i32> {
     const ROUNDS: usize = 16;
     let mut known = BTreeSet::new();
@@ -113,8 +135,8 @@ pub fn resume(stopped: Vec<i32>) {
     }
 }
 
-/// Kills all that `find` lists. It stops them first: killing a process frees a pid for its siblings to fork into,
-/// while a stopped one keeps its place.
+/// Kills all that `find` lists. It stops them first: killing a process frees a pid for its siblings
+/// to fork into, while a stopped one keeps its place.
 pub fn kill_all(find: impl Fn() -> Vec<Process>) {
     for pid in stop_all(find) {
         sys::kill(pid, libc::SIGKILL);
@@ -134,7 +156,9 @@ pub fn reap(mut ended: impl FnMut(Pid, WaitStatus)) -> bool {
 
 /// A status as a shell reports it.
 pub fn exit_code(status: WaitStatus) -> i32 {
-    status.exit_status().unwrap_or_else(|| 128 + status.terminating_signal().unwrap_or(0))
+    status
+        .exit_status()
+        .unwrap_or_else(|| 128 + status.terminating_signal().unwrap_or(0))
 }
 
 #[cfg(test)]

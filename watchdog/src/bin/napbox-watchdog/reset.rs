@@ -1,4 +1,5 @@
-//! The child that makes a spare as good as new. Whatever it cannot undo, or cannot prove undone, is a failure.
+//! The child that makes a spare as good as new. Whatever it cannot undo, or cannot prove undone, is
+//! a failure.
 
 use std::{
     fs, io,
@@ -28,22 +29,38 @@ pub struct Pristine {
 }
 
 impl Pristine {
-    /// `None` if the workload could write somewhere that is not ours to wipe: a mount of the user's, an
-    /// image's volume, or `/dev` when it is root.
+    /// `None` if the workload could write somewhere that is not ours to wipe: a mount of the
+    /// user's, an image's volume, or `/dev` when it is root.
     pub fn record(settings: &Settings) -> Option<Self> {
-        let shared =
-            ["/dev/shm", "/dev/mqueue"].map(PathBuf::from).into_iter().filter(|folder| folder.exists());
+        let shared = ["/dev/shm", "/dev/mqueue"]
+            .map(PathBuf::from)
+            .into_iter()
+            .filter(|folder| folder.exists());
         let scratch: Vec<PathBuf> = settings.scratch.iter().cloned().chain(shared).collect();
         for mount in fs::read_to_string("/proc/mounts").ok()?.lines() {
-            let [_, point, kind, options, ..] = mount.split(' ').collect::<Vec<_>>()[..] else { return None };
-            let ours = point.starts_with(GATE) || scratch.iter().any(|folder| folder == Path::new(point));
+            let [_, point, kind, options, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let ours =
+                point.starts_with(GATE) || scratch.iter().any(|folder| folder == Path::new(point));
             let stateless = matches!(kind, "proc" | "devpts" | "devtmpfs");
-            if options.starts_with("rw") && !ours && !stateless && !is_closed_to(settings.user, point, kind) {
+            if options.starts_with("rw")
+                && !ours
+                && !stateless
+                && !is_closed_to(settings.user, point, kind)
+            {
                 return None;
             }
         }
-        let with_mode = |folder: PathBuf| fs::metadata(&folder).ok().map(|it| (folder, it.permissions()));
-        Some(Self { folders: scratch.into_iter().map(with_mode).collect::<Option<_>>()?, sockets: sockets() })
+        let with_mode = |folder: PathBuf| {
+            fs::metadata(&folder)
+                .ok()
+                .map(|it| (folder, it.permissions()))
+        };
+        Some(Self {
+            folders: scratch.into_iter().map(with_mode).collect::<Option<_>>()?,
+            sockets: sockets(),
+        })
     }
 
     /// Every process of the last run has gone by now.
@@ -52,10 +69,15 @@ impl Pristine {
         for (path, mode) in &self.folders {
             wipe(path, mode, user)?;
         }
-        for (table, kind) in [("shm", Ipc::Memory), ("msg", Ipc::Queue), ("sem", Ipc::Semaphores)] {
+        for (table, kind) in [
+            ("shm", Ipc::Memory),
+            ("msg", Ipc::Queue),
+            ("sem", Ipc::Semaphores),
+        ] {
             let objects = fs::read_to_string(format!("/proc/sysvipc/{table}"))?;
-            let mut ids =
-                objects.lines().filter_map(|line| line.split_ascii_whitespace().nth(1)?.parse().ok());
+            let mut ids = objects
+                .lines()
+                .filter_map(|line| line.split_ascii_whitespace().nth(1)?.parse().ok());
             ids.try_for_each(|id| sys::remove_ipc(kind, id))?;
         }
         // A closed connection lingers in the kernel until its peer has answered.
@@ -88,7 +110,10 @@ fn wipe(path: &Path, mode: &fs::Permissions, user: User) -> io::Result<()> {
     if owned {
         let mut names = vec![0; 4096];
         let length = rfs::flistxattr(&folder, &mut names)?;
-        for name in names[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        for name in names[..length]
+            .split(|byte| *byte == 0)
+            .filter(|name| !name.is_empty())
+        {
             if !name.starts_with(b"security.") {
                 rfs::fremovexattr(&folder, name)?;
             }
@@ -99,14 +124,25 @@ fn wipe(path: &Path, mode: &fs::Permissions, user: User) -> io::Result<()> {
     }
     let folder = Dir::from_std_file(folder);
     remove::empty(&folder)?;
-    let now = rfs::Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-    Ok(rfs::futimens(&folder, &Timestamps { last_access: now, last_modification: now })?)
+    let now = rfs::Timespec {
+        tv_sec: 0,
+        tv_nsec: UTIME_NOW,
+    };
+    Ok(rfs::futimens(
+        &folder,
+        &Timestamps {
+            last_access: now,
+            last_modification: now,
+        },
+    )?)
 }
 
 /// How many sockets of each protocol are in use in this network namespace.
 fn sockets() -> Vec<String> {
     let read = |table| fs::read_to_string(table).unwrap_or_default();
     let tables = read("/proc/net/sockstat") + &read("/proc/net/sockstat6");
-    let counts = tables.lines().filter_map(|line| line.split_once(" inuse ")?.1.split(' ').next());
+    let counts = tables
+        .lines()
+        .filter_map(|line| line.split_once(" inuse ")?.1.split(' ').next());
     counts.map(str::to_owned).collect()
 }

@@ -1,8 +1,8 @@
 //! A filter on top of the engine's, for the things that engines leave open.
 //!
-//! Keyrings belong to a uid, not to a container, so they would carry data between sandboxes. And a workload
-//! that is root needs no capability to leave a setuid file in its workspace on the host. Last, `fallocate`
-//! can take a whole disk in one call, so PID 1 is asked first.
+//! Keyrings belong to a uid, not to a container, so they would carry data between sandboxes. And a
+//! workload that is root needs no capability to leave a setuid file in its workspace on the host.
+//! Last, `fallocate` can take a whole disk in one call, so PID 1 is asked first.
 
 use std::{io, os::fd::OwnedFd};
 
@@ -35,7 +35,8 @@ const MODE_SETTERS: &[(c_long, u32)] = &[
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_mknod, 1),
 ];
-/// These take their mode in memory, which a filter cannot read. Their callers fall back to the calls above.
+/// These take their mode in memory, which a filter cannot read. Their callers fall back to the
+/// calls above.
 const OPAQUE: &[c_long] = &[libc::SYS_openat2, libc::SYS_io_uring_setup];
 const KEYRINGS: &[c_long] = &[libc::SYS_add_key, libc::SYS_keyctl, libc::SYS_request_key];
 
@@ -62,7 +63,11 @@ pub fn install(settings: &Settings) -> io::Result<Option<OwnedFd>> {
 fn can_continue_calls() -> bool {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
-    let version: Vec<u32> = release.split('.').take(2).filter_map(|part| part.parse().ok()).collect();
+    let version: Vec<u32> = release
+        .split('.')
+        .take(2)
+        .filter_map(|part| part.parse().ok())
+        .collect();
     version[..] >= [5, 5][..]
 }
 
@@ -74,13 +79,18 @@ fn number(call: c_long) -> u32 {
     u32::try_from(call).unwrap_or(u32::MAX)
 }
 
-/// Falls through its end for every call but a `fallocate` that frees nothing. Small ones are held too: in a loop they
-/// take tens of gigabytes a second, and no write counter shows them.
+/// Falls through its end for every call but a `fallocate` that frees nothing. Small ones are held
+/// too: in a loop they take tens of gigabytes a second, and no write counter shows them.
 fn allocation_gate() -> [sock_filter; 4] {
     const MODE: u32 = ARGUMENTS + 8;
     let frees = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE).unsigned_abs();
     [
-        op(libc::BPF_JMP | libc::BPF_JEQ, number(libc::SYS_fallocate), 0, 3),
+        op(
+            libc::BPF_JMP | libc::BPF_JEQ,
+            number(libc::SYS_fallocate),
+            0,
+            3,
+        ),
         load(MODE),
         op(libc::BPF_JMP | libc::BPF_JSET, frees, 1, 0),
         op(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
@@ -90,25 +100,50 @@ fn allocation_gate() -> [sock_filter; 4] {
 /// Falls through its end, with the call's number loaded, for every call that it does not decide.
 fn refusals(workload_is_root: bool) -> Vec<sock_filter> {
     let allow = op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
-    let fail = |errno: i32| op(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs(), 0, 0);
+    let fail = |errno: i32| {
+        op(
+            libc::BPF_RET,
+            libc::SECCOMP_RET_ERRNO | errno.unsigned_abs(),
+            0,
+            0,
+        )
+    };
 
     let unless_equal = |value, skip| op(libc::BPF_JMP | libc::BPF_JEQ, value, 0, skip);
     let unless_any_bit = |bits| op(libc::BPF_JMP | libc::BPF_JSET, bits, 0, 1);
 
     // Other architectures number their calls differently, and would walk past every rule.
-    let mut program =
-        vec![load(ARCH), op(libc::BPF_JMP | libc::BPF_JEQ, NATIVE_ARCH, 1, 0), fail(libc::ENOSYS)];
+    let mut program = vec![
+        load(ARCH),
+        op(libc::BPF_JMP | libc::BPF_JEQ, NATIVE_ARCH, 1, 0),
+        fail(libc::ENOSYS),
+    ];
     program.extend([load(NUMBER), unless_any_bit(X32_BIT), fail(libc::ENOSYS)]);
-    for call in KEYRINGS.iter().chain(if workload_is_root { OPAQUE } else { &[] }) {
+    for call in KEYRINGS
+        .iter()
+        .chain(if workload_is_root { OPAQUE } else { &[] })
+    {
         program.extend([unless_equal(number(*call), 1), fail(libc::ENOSYS)]);
     }
     for (call, position) in if workload_is_root { MODE_SETTERS } else { &[] } {
-        program.extend([unless_equal(number(*call), 4), load(ARGUMENTS + 8 * position)]);
-        program.extend([unless_any_bit(libc::S_ISUID | libc::S_ISGID), fail(libc::EPERM), allow]);
+        program.extend([
+            unless_equal(number(*call), 4),
+            load(ARGUMENTS + 8 * position),
+        ]);
+        program.extend([
+            unless_any_bit(libc::S_ISUID | libc::S_ISGID),
+            fail(libc::EPERM),
+            allow,
+        ]);
     }
     program
 }
 
 fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: u16::try_from(code).unwrap_or(u16::MAX), jt, jf, k }
+    sock_filter {
+        code: u16::try_from(code).unwrap_or(u16::MAX),
+        jt,
+        jf,
+        k,
+    }
 }

@@ -48,7 +48,14 @@ pub enum Verdict {
     HostIsShort,
 }
 
-pub fn run(Assignment { client, channel, user }: Assignment, settings: &Settings) -> io::Result<()> {
+pub fn run(
+    Assignment {
+        client,
+        channel,
+        user,
+    }: Assignment,
+    settings: &Settings,
+) -> io::Result<()> {
     client.set_nonblocking(false)?;
     let _ = sockopt::set_socket_send_buffer_size(&client, 4 * CHUNK);
     // When memory runs out, the kernel is to pick this and not the watchdog.
@@ -57,11 +64,20 @@ pub fn run(Assignment { client, channel, user }: Assignment, settings: &Settings
     sys::unblock_signals();
     let home = settings.env.iter().rfind(|(name, _)| name == "HOME");
     let home = home.map_or(PathBuf::from("/"), |(_, path)| path.into());
-    let mut view = View::whole(home, Placer { purpose: Purpose::Inbound, ..Placer::default() })?;
+    let mut view = View::whole(
+        home,
+        Placer {
+            purpose: Purpose::Inbound,
+            ..Placer::default()
+        },
+    )?;
 
     let mut session = Session::new(&client, &client);
     let operation = session.receive()?;
-    let grants = Arc::new(Grants { channel, balance: Mutex::default() });
+    let grants = Arc::new(Grants {
+        channel,
+        balance: Mutex::default(),
+    });
     if counts(&view, &operation, settings) {
         view.placer.quota = Some(grants.clone());
     }
@@ -78,7 +94,9 @@ fn counts(view: &View, Operation { path, action }: &Operation, settings: &Settin
         _ if action.only_reads() => return false,
         _ => path,
     };
-    let is_exempt = view.locate(destination).is_ok_and(|found| !is_metered(settings, &found.absolute()));
+    let is_exempt = view
+        .locate(destination)
+        .is_ok_and(|found| !is_metered(settings, &found.absolute()));
     settings.disk.is_some() && !is_exempt
 }
 
@@ -102,7 +120,13 @@ impl Grants {
     }
 
     fn ask(&self, bytes: u64, balance: &mut Balance) -> io::Result<()> {
-        self.channel.send(&Note::Needs { bytes, unseen: balance.unseen }, None)?;
+        self.channel.send(
+            &Note::Needs {
+                bytes,
+                unseen: balance.unseen,
+            },
+            None,
+        )?;
         let verdict = loop {
             let mut poller = Poller::default();
             poller.readable(Some(&self.channel), ());

@@ -1,4 +1,5 @@
-//! The child that carries bytes across the sandbox's wall: forwarded ports inwards, proxy connections outwards.
+//! The child that carries bytes across the sandbox's wall: forwarded ports inwards, proxy
+//! connections outwards.
 //!
 //! One process serves all connections, so they cost one place under the pids limit.
 
@@ -40,7 +41,13 @@ enum Ready {
 
 pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
     let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most,
+            maximum: most,
+        },
+    );
     let mut pairs = Vec::<Option<Pair>>::new();
     let mut buffer = vec![0; CHUNK];
     loop {
@@ -52,7 +59,11 @@ pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
                 let read = side.reading && sides[1 - which].outbox.is_empty();
                 let write = !side.outbox.is_empty();
                 if read || write {
-                    poller.watch(&side.socket, Interest { read, write }, Ready::Side(index, which));
+                    poller.watch(
+                        &side.socket,
+                        Interest { read, write },
+                        Ready::Side(index, which),
+                    );
                 }
             }
         }
@@ -60,7 +71,11 @@ pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
             match token {
                 Ready::Orders if hung_up => return 0,
                 Ready::Orders => {
-                    while let Some(Received { message: port, client: Some(client) }) = orders.receive() {
+                    while let Some(Received {
+                        message: port,
+                        client: Some(client),
+                    }) = orders.receive()
+                    {
                         pairs.push(inwards(client, port));
                     }
                 }
@@ -75,20 +90,33 @@ pub fn run(orders: &Channel, proxy: Option<&TcpListener>) -> i32 {
 }
 
 fn inwards(client: UnixStream, port: u16) -> Option<Pair> {
-    let server =
-        connect(Ipv4Addr::LOCALHOST.into(), port).or_else(|_| connect(Ipv6Addr::LOCALHOST.into(), port));
+    let server = connect(Ipv4Addr::LOCALHOST.into(), port)
+        .or_else(|_| connect(Ipv6Addr::LOCALHOST.into(), port));
     reply(
         &client,
-        &if server.is_ok() { Reply::Done } else { Reply::Failed(format!("nothing listens on port {port}")) },
+        &if server.is_ok() {
+            Reply::Done
+        } else {
+            Reply::Failed(format!("nothing listens on port {port}"))
+        },
     );
     Pair::new(server.ok()?, client).ok()
 }
 
-/// Loopback refuses within the call, so no error by then means connected, or waiting in a full backlog.
+/// Loopback refuses within the call, so no error by then means connected, or waiting in a full
+/// backlog.
 fn connect(address: IpAddr, port: u16) -> rustix::io::Result<OwnedFd> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket =
-        net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?;
+    let family = if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    let socket = net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+        None,
+    )?;
     match net::connect(&socket, &SocketAddr::new(address, port)) {
         Ok(()) | Err(Errno::INPROGRESS) => sockopt::socket_error(&socket)?.map(|()| socket),
         Err(errno) => Err(errno),
@@ -97,7 +125,10 @@ fn connect(address: IpAddr, port: u16) -> rustix::io::Result<OwnedFd> {
 
 fn outwards(listener: &TcpListener) -> io::Result<Pair> {
     let (client, _) = listener.accept()?;
-    Pair::new(client.into(), UnixStream::connect(Path::new(CONTROL).join(PROXY).join(SOCKET))?)
+    Pair::new(
+        client.into(),
+        UnixStream::connect(Path::new(CONTROL).join(PROXY).join(SOCKET))?,
+    )
 }
 
 impl Pair {
@@ -106,7 +137,11 @@ impl Pair {
         sockopt::set_socket_send_buffer_size(&unix, 2 * CHUNK)?;
         rustix::io::ioctl_fionbio(&tcp, true)?;
         unix.set_nonblocking(true)?;
-        Ok(Self([tcp, unix.into()].map(|socket| Side { socket, outbox: Outbox::default(), reading: true })))
+        Ok(Self([tcp, unix.into()].map(|socket| Side {
+            socket,
+            outbox: Outbox::default(),
+            reading: true,
+        })))
     }
 
     /// Serves one side. Returns whether either direction is still open.
@@ -114,7 +149,8 @@ impl Pair {
         if let Ok(is_open) = self.pump(which, buffer) {
             return is_open;
         }
-        // A server that refuses a request may hang up before it has read it all, and its answer says why.
+        // A server that refuses a request may hang up before it has read it all, and its answer
+        // says why.
         self.pass_on_last_words(buffer);
         false
     }
@@ -130,7 +166,11 @@ impl Pair {
 
     fn pump(&mut self, which: usize, buffer: &mut [u8]) -> io::Result<bool> {
         let [first, second] = &mut self.0;
-        let (side, other) = if which == 0 { (first, second) } else { (second, first) };
+        let (side, other) = if which == 0 {
+            (first, second)
+        } else {
+            (second, first)
+        };
         side.outbox.flush(&side.socket)?;
         if side.reading && other.outbox.is_empty() {
             match rustix::io::read(&side.socket, &mut *buffer) {

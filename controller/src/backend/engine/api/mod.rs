@@ -30,11 +30,16 @@ use crate::{
 };
 
 /// Docker 20.10 and Podman 4.
-pub(crate) const OLDEST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
-/// Committing a large image is one silent call. [`patience`] notices far sooner that an engine hangs.
+pub(crate) const OLDEST_API: ClientVersion = ClientVersion {
+    major_version: 1,
+    minor_version: 41,
+};
+/// Committing a large image is one silent call. [`patience`] notices far sooner that an engine
+/// hangs.
 const TIMEOUT_SECONDS: u64 = 3600;
 
-/// A connection that is made when it is first needed: a command in a running sandbox never needs it.
+/// A connection that is made when it is first needed: a command in a running sandbox never needs
+/// it.
 #[derive(Clone)]
 pub(crate) struct Engine {
     shared: Arc<Shared>,
@@ -44,7 +49,8 @@ pub(crate) struct Engine {
 struct Shared {
     chosen: Option<String>,
     configured: OnceLock<Option<String>>,
-    /// Where [`Profile`] are kept between processes, as asking for them costs more than starting a container.
+    /// Where [`Profile`] are kept between processes, as asking for them costs more than starting a
+    /// container.
     cache: PathBuf,
     docker: OnceCell<Docker>,
     profile: OnceCell<Profile>,
@@ -59,7 +65,10 @@ impl Engine {
             docker: OnceCell::new(),
             profile: OnceCell::new(),
         };
-        Self { shared: Arc::new(shared), notices: Notices::default() }
+        Self {
+            shared: Arc::new(shared),
+            notices: Notices::default(),
+        }
     }
 
     /// The same connection, for a caller who is to hear that it is slow.
@@ -67,30 +76,54 @@ impl Engine {
         Self { notices, ..self }
     }
 
-    /// The address that was chosen, else that of `DOCKER_HOST` or the Docker context. Nothing is contacted.
+    /// The address that was chosen, else that of `DOCKER_HOST` or the Docker context. Nothing is
+    /// contacted.
     pub fn configured_address(&self) -> Option<&str> {
-        let look_up = || self.shared.chosen.clone().or_else(|| bollard::context::resolve_host("").ok());
-        self.shared.configured.get_or_init(look_up).as_deref().filter(|address| !address.is_empty())
+        let look_up = || {
+            self.shared
+                .chosen
+                .clone()
+                .or_else(|| bollard::context::resolve_host("").ok())
+        };
+        self.shared
+            .configured
+            .get_or_init(look_up)
+            .as_deref()
+            .filter(|address| !address.is_empty())
     }
 
     pub async fn identity(&self) -> Result<BackendId> {
-        Ok(BackendId { id: self.profile().await?.id.clone(), address: self.address() })
+        Ok(BackendId {
+            id: self.profile().await?.id.clone(),
+            address: self.address(),
+        })
     }
 
     /// The configured one, else the first usual socket that answers.
     pub fn address(&self) -> String {
-        let address = self.configured_address().map(String::from).unwrap_or_else(|| {
-            let user = variable("XDG_RUNTIME_DIR")
-                .unwrap_or(format!("/run/user/{}", rustix::process::getuid().as_raw()));
-            let usual = [
-                "/var/run/docker.sock".to_owned(),
-                format!("{user}/docker.sock"),
-                format!("{user}/podman/podman.sock"),
-                "/run/podman/podman.sock".to_owned(),
-            ];
-            usual.iter().find(|socket| UnixStream::connect(socket).is_ok()).unwrap_or(&usual[0]).clone()
-        });
-        if address.contains("://") { address } else { format!("unix://{address}") }
+        let address = self
+            .configured_address()
+            .map(String::from)
+            .unwrap_or_else(|| {
+                let user = variable("XDG_RUNTIME_DIR")
+                    .unwrap_or(format!("/run/user/{}", rustix::process::getuid().as_raw()));
+                let usual = [
+                    "/var/run/docker.sock".to_owned(),
+                    format!("{user}/docker.sock"),
+                    format!("{user}/podman/podman.sock"),
+                    "/run/podman/podman.sock".to_owned(),
+                ];
+                usual
+                    .iter()
+                    .find(|socket| UnixStream::connect(socket).is_ok())
+                    .unwrap_or(&usual[0])
+                    .clone()
+            });
+        if address.contains("://") {
+            address
+        } else {
+            format!("unix://{address}")
+        }
     }
 
     pub fn socket(&self) -> Option<PathBuf> {
@@ -104,29 +137,46 @@ impl Engine {
     /// Agrees on the API version by a ping: `/version` makes Docker run several programs.
     async fn connect(&self) -> Result<Docker> {
         if let (None, Err(error)) = (&self.shared.chosen, bollard::context::resolve_host("")) {
-            return Err(
-                Error::new(ErrorKind::EngineUnavailable, error.to_string()).fix("see `docker context ls`")
-            );
+            return Err(Error::new(ErrorKind::EngineUnavailable, error.to_string())
+                .fix("see `docker context ls`"));
         }
         let address = self.address();
-        if !["unix://", "tcp://", "http://"].iter().any(|scheme| address.starts_with(scheme)) {
-            return Err(elsewhere(&format!("napbox cannot use the engine at {address}")));
+        if !["unix://", "tcp://", "http://"]
+            .iter()
+            .any(|scheme| address.starts_with(scheme))
+        {
+            return Err(elsewhere(&format!(
+                "napbox cannot use the engine at {address}"
+            )));
         }
-        let probe = Docker::connect_with_host(&address).map_err(|error| self.unreachable(&error))?;
-        let offered =
-            self.greeting(probe.ping_info()).await?.map_err(|error| self.unreachable(&error))?.api_version;
+        let probe =
+            Docker::connect_with_host(&address).map_err(|error| self.unreachable(&error))?;
+        let offered = self
+            .greeting(probe.ping_info())
+            .await?
+            .map_err(|error| self.unreachable(&error))?
+            .api_version;
         let version = offered.as_deref().and_then(|text| {
             let (major, minor) = text.split_once('.')?;
-            Some(ClientVersion { major_version: major.parse().ok()?, minor_version: minor.parse().ok()? })
+            Some(ClientVersion {
+                major_version: major.parse().ok()?,
+                minor_version: minor.parse().ok()?,
+            })
         });
         let Some(version) = version.filter(|version| *version >= OLDEST_API) else {
-            let message =
-                format!("the engine at {address} speaks API {}", offered.as_deref().unwrap_or("unknown"));
+            let message = format!(
+                "the engine at {address} speaks API {}",
+                offered.as_deref().unwrap_or("unknown")
+            );
             return Err(Error::new(ErrorKind::EngineUnavailable, message)
                 .fix("upgrade to Docker 20.10 or Podman 4")
                 .caused_by(TooOld));
         };
-        let version = if version > *API_DEFAULT_VERSION { API_DEFAULT_VERSION } else { &version };
+        let version = if version > *API_DEFAULT_VERSION {
+            API_DEFAULT_VERSION
+        } else {
+            &version
+        };
         tracing::debug!("engine at {address}, API {version}");
         let connect = if address.starts_with("unix://") {
             Docker::connect_with_unix
@@ -138,7 +188,9 @@ impl Engine {
 
     fn unreachable(&self, error: &ApiError) -> Error {
         let address = self.address();
-        let cause = self.socket().and_then(|socket| UnixStream::connect(socket).err());
+        let cause = self
+            .socket()
+            .and_then(|socket| UnixStream::connect(socket).err());
         let (message, fix) = match cause {
             Some(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied => (
                 format!("no permission to use the container engine at {address}"),

@@ -8,7 +8,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Engine;
 use crate::error::{Error, ErrorKind, Result};
 
-/// How often an engine that has not answered a call is pinged, and how long a ping may take unremarked.
+/// How often an engine that has not answered a call is pinged, and how long a ping may take
+/// unremarked.
 const PULSE: Duration = Duration::from_secs(2);
 /// An engine that answers no ping for this long hangs.
 const SILENT_FOR: Duration = Duration::from_secs(20);
@@ -29,7 +30,10 @@ impl Engine {
     }
 
     /// Waits for a call that takes a healthy engine a moment.
-    pub(super) fn quick<T>(&self, call: impl Future<Output = T>) -> impl Future<Output = Result<T>> {
+    pub(super) fn quick<T>(
+        &self,
+        call: impl Future<Output = T>,
+    ) -> impl Future<Output = Result<T>> {
         self.watched(call, Some(QUICK_LIMIT))
     }
 
@@ -62,24 +66,34 @@ impl Engine {
                 has_remarked = true;
                 self.remark_on_wait();
             }
-            if heard.elapsed() >= SILENT_FOR || limit.is_some_and(|limit| began.elapsed() >= limit) {
+            if heard.elapsed() >= SILENT_FOR || limit.is_some_and(|limit| began.elapsed() >= limit)
+            {
                 return self.hung(began.elapsed());
             }
         }
     }
 
     fn remark_on_wait(&self) {
-        self.notices.warn(format!("still waiting for the container engine at {}", self.address()));
+        self.notices.warn(format!(
+            "still waiting for the container engine at {}",
+            self.address()
+        ));
     }
 
     fn hung(&self, waited: Duration) -> Error {
-        let message =
-            format!("the container engine at {} has not answered in {} s", self.address(), waited.as_secs());
+        let message = format!(
+            "the container engine at {} has not answered in {} s",
+            self.address(),
+            waited.as_secs()
+        );
         Error::new(ErrorKind::EngineUnavailable, message).fix("see its log, and restart it")
     }
 }
 
-async fn first_of<T>(call: impl Future<Output = T>, hang: impl Future<Output = Error>) -> Result<T> {
+async fn first_of<T>(
+    call: impl Future<Output = T>,
+    hang: impl Future<Output = Error>,
+) -> Result<T> {
     tokio::select! {
         biased;
         answer = Box::pin(call) => Ok(answer),

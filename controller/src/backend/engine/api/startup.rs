@@ -24,8 +24,15 @@ pub(crate) enum Startup {
 }
 
 impl Engine {
-    pub async fn start_until(&self, id: &str, startup: Startup, is_ready: impl Fn() -> bool) -> Result<()> {
-        let Err(error) = self.start_and_watch(id, startup, is_ready).await else { return Ok(()) };
+    pub async fn start_until(
+        &self,
+        id: &str,
+        startup: Startup,
+        is_ready: impl Fn() -> bool,
+    ) -> Result<()> {
+        let Err(error) = self.start_and_watch(id, startup, is_ready).await else {
+            return Ok(());
+        };
         // The engine and the watchdog give their causes only as text.
         let was_denied = error.message.to_lowercase().contains("permission denied");
         if was_denied && self.profile().await?.selinux {
@@ -36,7 +43,12 @@ impl Engine {
         Err(error)
     }
 
-    async fn start_and_watch(&self, id: &str, startup: Startup, is_ready: impl Fn() -> bool) -> Result<()> {
+    async fn start_and_watch(
+        &self,
+        id: &str,
+        startup: Startup,
+        is_ready: impl Fn() -> bool,
+    ) -> Result<()> {
         let attached = match startup {
             Startup::RemovesItself => Some(self.attach(id).await?),
             Startup::Stays => None,
@@ -60,7 +72,10 @@ impl Engine {
             if began.elapsed() > READY_WITHIN {
                 // Left running, it would only hold its memory until the deadlines.
                 self.stop(id).await?;
-                let error = Error::new(ErrorKind::Unresponsive, "the sandbox was not ready after a minute");
+                let error = Error::new(
+                    ErrorKind::Unresponsive,
+                    "the sandbox was not ready after a minute",
+                );
                 return Err(error.fix("try again when the host is less busy"));
             }
         }
@@ -69,7 +84,12 @@ impl Engine {
 }
 
 pub(crate) fn failed_start(last_words: Option<String>) -> Error {
-    let error = |cause: &str| Error::new(ErrorKind::Engine, format!("the sandbox did not start: {cause}"));
+    let error = |cause: &str| {
+        Error::new(
+            ErrorKind::Engine,
+            format!("the sandbox did not start: {cause}"),
+        )
+    };
     let Some(words) = last_words else {
         return error("it ended without a word")
             .fix("see the engine's own log, and raise --memory if that is low");

@@ -17,7 +17,9 @@ use crate::{
 
 pub(crate) fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
     names.sort();
     names
 }
@@ -27,7 +29,8 @@ pub(crate) fn free_space(path: &Path) -> Result<Size> {
     Ok(Size::bytes(usage.f_bavail.saturating_mul(usage.f_frsize)))
 }
 
-/// Replaces a file in one step, so that even a power cut leaves the old one or the new. The caller holds the lock that covers it.
+/// Replaces a file in one step, so that even a power cut leaves the old one or the new. The caller
+/// holds the lock that covers it.
 pub(crate) fn save_json(path: &Path, value: &impl Serialize) -> Result<()> {
     fs::rename(draft_json(path, value)?, path).doing("write", path)
 }
@@ -42,7 +45,9 @@ pub(crate) fn draft_json(path: &Path, value: &impl Serialize) -> Result<PathBuf>
         }
         File::open(&draft)?.sync_data()
     };
-    write().inspect_err(|_| drop(fs::remove_file(&draft))).doing("write", path)?;
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .doing("write", path)?;
     Ok(draft)
 }
 
@@ -51,7 +56,9 @@ pub(crate) fn make_folder(path: &Path, mode: u32) -> Result<()> {
     fs::create_dir_all(path).doing("make", path)?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let folder = File::from(rustix::fs::open(path, flags, Mode::empty()).doing("make", path)?);
-    folder.set_permissions(fs::Permissions::from_mode(mode)).doing("make", path)
+    folder
+        .set_permissions(fs::Permissions::from_mode(mode))
+        .doing("make", path)
 }
 
 /// Returns once all that has been written below `folder` is on the disk.
@@ -77,5 +84,7 @@ pub(crate) fn age_of(path: &Path) -> Option<Duration> {
 }
 
 pub(crate) fn mark_used(path: &Path) -> Result<()> {
-    File::open(path).and_then(|file| file.set_modified(SystemTime::now())).doing("use", path)
+    File::open(path)
+        .and_then(|file| file.set_modified(SystemTime::now()))
+        .doing("use", path)
 }

@@ -46,7 +46,11 @@ impl StateFolder {
                 taken => taken.doing("lock", &path)?,
             }
             if is_at(&file, &path) {
-                return Ok(Some(FileLock { path, file, sharing }));
+                return Ok(Some(FileLock {
+                    path,
+                    file,
+                    sharing,
+                }));
             }
         }
     }
@@ -79,7 +83,9 @@ pub(crate) struct FileLock {
 
 /// The last holder removes the file, and a lock on one that has been removed means nothing.
 fn is_at(file: &File, path: &Path) -> bool {
-    let Ok(current) = path.metadata() else { return false };
+    let Ok(current) = path.metadata() else {
+        return false;
+    };
     file.metadata().is_ok_and(|own| own.ino() == current.ino())
 }
 

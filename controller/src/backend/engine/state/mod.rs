@@ -13,7 +13,8 @@ use rustix::fs::FallocateFlags;
 
 pub(crate) use self::{
     disk::{
-        age_of, draft_json, free_space, make_folder, mark_used, names_in, save_json, sync_tree, write_public,
+        age_of, draft_json, free_space, make_folder, mark_used, names_in, save_json, sync_tree,
+        write_public,
     },
     locks::FileLock,
 };
@@ -36,9 +37,19 @@ pub(crate) const LOCKS: &str = "locks";
 pub(crate) const TRASH: &str = "trash";
 
 pub(crate) const TENANTS: &str = "tenants";
-const AREAS: [&str; 8] = [SANDBOXES, SPARES, PACKAGES, LOCKS, TRASH, BINARIES, CHECKPOINTS, TAGS];
+const AREAS: [&str; 8] = [
+    SANDBOXES,
+    SPARES,
+    PACKAGES,
+    LOCKS,
+    TRASH,
+    BINARIES,
+    CHECKPOINTS,
+    TAGS,
+];
 const MARKER: &str = "napbox-state";
-/// Space that is held back, and given up on a full disk so that a sandbox can be started to free more.
+/// Space that is held back, and given up on a full disk so that a sandbox can be started to free
+/// more.
 const BALLAST: &str = "ballast";
 const BALLAST_SIZE: Size = Size::mib(8);
 
@@ -60,8 +71,14 @@ impl StateFolder {
         let metadata = root.metadata().doing("use", &root)?;
         let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
         let is_sticky = metadata.mode() & 0o1000 != 0;
-        let Some(text) = root.to_str().filter(|_| metadata.is_dir() && is_ours && !is_sticky) else {
-            let message = format!("the state folder {} is not a folder of this user's alone", root.display());
+        let Some(text) = root
+            .to_str()
+            .filter(|_| metadata.is_dir() && is_ours && !is_sticky)
+        else {
+            let message = format!(
+                "the state folder {} is not a folder of this user's alone",
+                root.display()
+            );
             return Err(way_out(Error::invalid(message)));
         };
         let marker = root.join(MARKER);
@@ -74,13 +91,19 @@ impl StateFolder {
                 let message = format!("{text} is no state folder, and has a {taken} of its own");
                 return Err(Error::invalid(message).fix("set NAPBOX_HOME to a new folder"));
             }
-            File::create(marker).doing("write to", &root).map_err(way_out)?;
+            File::create(marker)
+                .doing("write to", &root)
+                .map_err(way_out)?;
         }
         // Whoever can enter it can drive every sandbox.
         if metadata.mode() & 0o077 != 0 {
-            fs::set_permissions(&root, fs::Permissions::from_mode(0o700)).doing("make private", &root)?;
+            fs::set_permissions(&root, fs::Permissions::from_mode(0o700))
+                .doing("make private", &root)?;
         }
-        Ok(Self { scope: digest([text]), root })
+        Ok(Self {
+            scope: digest([text]),
+            root,
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -105,11 +128,16 @@ impl StateFolder {
         self.named(SANDBOXES, name)
     }
 
-    /// The path for a name of the user's. On a filesystem that ignores case, that must not be another name's.
+    /// The path for a name of the user's. On a filesystem that ignores case, that must not be
+    /// another name's.
     pub fn named(&self, area: &str, name: &str) -> Result<PathBuf> {
         check_name(name)?;
         let is_lower = !name.contains(char::is_uppercase);
-        let other_case = if is_lower { name.to_uppercase() } else { name.to_lowercase() };
+        let other_case = if is_lower {
+            name.to_uppercase()
+        } else {
+            name.to_lowercase()
+        };
         if other_case != name
             && self.path(area, &other_case).symlink_metadata().is_ok()
             && self.path(area, name).symlink_metadata().is_ok()
@@ -117,8 +145,11 @@ impl StateFolder {
             && !names.iter().any(|it| it == name)
             && let Some(taken) = names.iter().find(|it| it.eq_ignore_ascii_case(name))
         {
-            let message = format!("{name} and {taken} are one name to the state folder's filesystem");
-            return Err(Error::invalid(message).fix(format!("write {taken}, or choose another name")));
+            let message =
+                format!("{name} and {taken} are one name to the state folder's filesystem");
+            return Err(
+                Error::invalid(message).fix(format!("write {taken}, or choose another name"))
+            );
         }
         Ok(self.path(area, name))
     }
@@ -126,7 +157,10 @@ impl StateFolder {
     /// The state folder that this one is a tenant of, or else this one.
     pub fn outermost(&self) -> &Path {
         let mut root = &*self.root;
-        while let Some(operators) = root.parent().filter(|it| it.ends_with(TENANTS)).and_then(Path::parent)
+        while let Some(operators) = root
+            .parent()
+            .filter(|it| it.ends_with(TENANTS))
+            .and_then(Path::parent)
             && operators.join(MARKER).exists()
         {
             root = operators;
@@ -143,7 +177,8 @@ impl StateFolder {
         } else if free.as_bytes() > 2 * BALLAST_SIZE.as_bytes()
             && let Ok(file) = File::create_new(path)
         {
-            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, BALLAST_SIZE.as_bytes());
+            let _ =
+                rustix::fs::fallocate(file, FallocateFlags::empty(), 0, BALLAST_SIZE.as_bytes());
         }
     }
 
@@ -161,26 +196,43 @@ impl StateFolder {
         let name = random_id();
         let _lock = self.try_lock(TRASH, &name);
         // On a full disk not even the move may work, and deleting is how to get room.
-        let moved = self.prepare(TRASH, &name).ok().filter(|trash| fs::rename(path, trash).is_ok());
+        let moved = self
+            .prepare(TRASH, &name)
+            .ok()
+            .filter(|trash| fs::rename(path, trash).is_ok());
         let doomed = moved.unwrap_or_else(|| path.to_owned());
         blocking(move || remove_tree(&doomed)).await
     }
 
     /// The same, as a step of a sweep.
-    pub async fn clear(&self, path: &Path, name: &str, reason: &str, log: &mut SweepLog) -> Result<()> {
-        log.act(Action::Cleared, name, reason, self.discard(path)).await
+    pub async fn clear(
+        &self,
+        path: &Path,
+        name: &str,
+        reason: &str,
+        log: &mut SweepLog,
+    ) -> Result<()> {
+        log.act(Action::Cleared, name, reason, self.discard(path))
+            .await
     }
 
     pub async fn sweep(&self, log: &mut SweepLog) -> Result<()> {
         for name in self.names(TRASH) {
-            let Some(_lock) = self.try_lock(TRASH, &name)? else { continue };
+            let Some(_lock) = self.try_lock(TRASH, &name)? else {
+                continue;
+            };
             let path = self.path(TRASH, &name);
             if path.exists() {
-                self.clear(&path, &name, "an unfinished removal", log).await?;
+                self.clear(&path, &name, "an unfinished removal", log)
+                    .await?;
             }
         }
         // Releasing a lock removes its file, which a holder that was killed could not.
-        for (area, name) in self.names(LOCKS).iter().filter_map(|lock| lock.split_once('+')) {
+        for (area, name) in self
+            .names(LOCKS)
+            .iter()
+            .filter_map(|lock| lock.split_once('+'))
+        {
             self.try_lock(area, name)?;
         }
         Ok(())

@@ -35,8 +35,14 @@ impl Allocation {
                 return 0;
             }
             let held = fs::metadata(&link).map_or(0, |file| file.blocks() * 512);
-            offset.saturating_add(length).saturating_sub(held).min(length)
+            offset
+                .saturating_add(length)
+                .saturating_sub(held)
+                .min(length)
         });
-        Some(Self { asker: Asker::HeldCall(call.id), bytes })
+        Some(Self {
+            asker: Asker::HeldCall(call.id),
+            bytes,
+        })
     }
 }

@@ -28,12 +28,23 @@ fn free_bytes(space: &StatVfs) -> u64 {
 impl Gauge {
     /// Watches the state folder's filesystem, that of a borrowed workspace, and the engine's.
     pub fn new(settings: &Settings) -> Self {
-        let Some(limit) = &settings.disk else { return Self::default() };
-        let paths = limit.folders.first().into_iter().chain(&limit.borrowed).map(PathBuf::as_path);
+        let Some(limit) = &settings.disk else {
+            return Self::default();
+        };
+        let paths = limit
+            .folders
+            .first()
+            .into_iter()
+            .chain(&limit.borrowed)
+            .map(PathBuf::as_path);
         let watch = |path: &Path| {
-            let space =
-                statvfs(path).ok().filter(|space| !space.f_flag.contains(StatVfsMountFlags::RDONLY))?;
-            Some(Filesystem { path: path.into(), free: free_bytes(&space) })
+            let space = statvfs(path)
+                .ok()
+                .filter(|space| !space.f_flag.contains(StatVfsMountFlags::RDONLY))?;
+            Some(Filesystem {
+                path: path.into(),
+                free: free_bytes(&space),
+            })
         };
         let mut gauge = Self {
             filesystems: paths.chain([Path::new("/")]).filter_map(watch).collect(),
@@ -50,10 +61,16 @@ impl Gauge {
         let keep_free = settings.disk.as_ref().map_or(0, |limit| limit.keep_free);
         self.spare = None;
         for filesystem in &mut self.filesystems {
-            let Ok(space) = statvfs(&filesystem.path) else { continue };
+            let Ok(space) = statvfs(&filesystem.path) else {
+                continue;
+            };
             fall = fall.max(filesystem.free.saturating_sub(free_bytes(&space)));
             filesystem.free = free_bytes(&space);
-            self.spare = self.spare.into_iter().chain(spare_space(&space, keep_free)).min();
+            self.spare = self
+                .spare
+                .into_iter()
+                .chain(spare_space(&space, keep_free))
+                .min();
         }
         self.growth = self.growth.saturating_add(fall);
         fall
@@ -61,7 +78,8 @@ impl Gauge {
 
     /// Whether it is the host's free space, and not the limit, that has no room for `bytes`.
     pub fn host_lacks(&self, bytes: u64) -> bool {
-        self.spare.is_some_and(|spare| spare.max(0).unsigned_abs() < bytes)
+        self.spare
+            .is_some_and(|spare| spare.max(0).unsigned_abs() < bytes)
     }
 
     /// What a sandbox that holds `used` bytes may add. It is negative for one that is over.

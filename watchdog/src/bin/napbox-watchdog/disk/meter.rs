@@ -15,7 +15,8 @@ use napbox_protocol::{
 use super::{SLACK, gauge::Gauge, writable};
 use crate::{identity, processes};
 
-/// Whether to search the root filesystem for other folders that the workload can write. That is done once.
+/// Whether to search the root filesystem for other folders that the workload can write. That is
+/// done once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
     KnownFolders,
@@ -37,11 +38,18 @@ impl<'a> Meter<'a> {
     /// There is none for a sandbox with no limit.
     pub fn take(settings: &'a Settings) -> Option<Self> {
         let limit = settings.disk.as_ref()?;
-        let turn = File::open(CONTROL).ok().filter(|folder| folder.lock().is_ok());
-        Some(Self { settings, limit, _turn: turn })
+        let turn = File::open(CONTROL)
+            .ok()
+            .filter(|folder| folder.lock().is_ok());
+        Some(Self {
+            settings,
+            limit,
+            _turn: turn,
+        })
     }
 
-    /// Whether a sandbox that held `before` bytes, and holds `used` now, has grown where it had no room to.
+    /// Whether a sandbox that held `before` bytes, and holds `used` now, has grown where it had no
+    /// room to.
     pub fn has_overfilled(&self, before: u64, used: u64) -> bool {
         used > before.saturating_add(SLACK) && self.room(used) < 0
     }
@@ -54,8 +62,12 @@ impl<'a> Meter<'a> {
     pub fn measure(&self, reach: Reach) -> u64 {
         let elsewhere = writable::folders(self.settings, reach);
         let before = DiskUse::load(Path::new(CONTROL)).unwrap_or_default();
-        let mut after = identity::seeing_all(self.settings.user, || self.add_up(&elsewhere, before.baseline));
-        after.least_while_over = before.least_while_over.filter(|_| self.room(after.used) < 0);
+        let mut after = identity::seeing_all(self.settings.user, || {
+            self.add_up(&elsewhere, before.baseline)
+        });
+        after.least_while_over = before
+            .least_while_over
+            .filter(|_| self.room(after.used) < 0);
         if after != before {
             let _ = after.save(Path::new(CONTROL));
         }
@@ -65,7 +77,9 @@ impl<'a> Meter<'a> {
     /// For a command that starts with no room: how much the like of it have added so far.
     pub fn added_while_over(&self) -> u64 {
         let mut disk = DiskUse::load(Path::new(CONTROL)).unwrap_or_default();
-        let least = disk.least_while_over.map_or(disk.used, |least| least.min(disk.used));
+        let least = disk
+            .least_while_over
+            .map_or(disk.used, |least| least.min(disk.used));
         disk.least_while_over = Some(least);
         let _ = disk.save(Path::new(CONTROL));
         disk.used - least
@@ -77,7 +91,11 @@ impl<'a> Meter<'a> {
             tally.exclude(mount);
         }
 
-        let borrowed = self.limit.borrowed.as_ref().map(|folder| tally.add_tree(folder));
+        let borrowed = self
+            .limit
+            .borrowed
+            .as_ref()
+            .map(|folder| tally.add_tree(folder));
         let baseline = borrowed.map(|size| baseline.unwrap_or(size));
         let discount = borrowed.min(baseline).unwrap_or(0);
 
@@ -95,7 +113,11 @@ impl<'a> Meter<'a> {
         add_deleted_files(&mut tally, self.settings);
 
         // Folders that lie too deep to be seen could hold any amount.
-        let unseen = if tally.incomplete { self.limit.bytes } else { 0 };
+        let unseen = if tally.incomplete {
+            self.limit.bytes
+        } else {
+            0
+        };
         DiskUse {
             used: tally.bytes - discount + unseen,
             baseline,
@@ -112,9 +134,18 @@ fn device_of(path: &Path) -> Option<u64> {
 /// A file that is deleted while it is open, or never had a name, still takes its space.
 fn add_deleted_files(tally: &mut Tally, settings: &Settings) {
     for process in processes::workload() {
-        for descriptor in fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten() {
-            let Ok(target) = fs::read_link(descriptor.path()) else { continue };
-            if target.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
+        for descriptor in fs::read_dir(format!("/proc/{}/fd", process.pid))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let Ok(target) = fs::read_link(descriptor.path()) else {
+                continue;
+            };
+            if target
+                .as_os_str()
+                .as_encoded_bytes()
+                .ends_with(b" (deleted)")
                 && is_metered(settings, &target)
                 && let Ok(metadata) = fs::metadata(descriptor.path())
                 && metadata.is_file()

@@ -1,7 +1,7 @@
 //! Holding new commands to small files, in a sandbox that goes on growing past its limit.
 //!
-//! A throttle lasts for the whole command, and so breaks `rm -r out && make`. A sandbox that has only just passed its
-//! limit therefore has none, and PID 1 watches it closely instead.
+//! A throttle lasts for the whole command, and so breaks `rm -r out && make`. A sandbox that has
+//! only just passed its limit therefore has none, and PID 1 watches it closely instead.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -9,7 +9,8 @@ use super::SLACK;
 
 /// More than the slack, so that a command which runs into it is also killed for its growth.
 pub const LARGEST_FILE: u64 = 2 * SLACK;
-/// How much commands that start over the limit may add between them, before they are killed, with no throttle.
+/// How much commands that start over the limit may add between them, before they are killed, with
+/// no throttle.
 const TOLERATED: u64 = 4 << 20;
 const FAR_OVER: i64 = -(160 << 20);
 
@@ -37,13 +38,20 @@ impl Throttle {
     pub fn apply(self) -> rustix::io::Result<()> {
         let limit = match self {
             Self::Off => return Ok(()),
-            Self::SmallFiles => Rlimit { current: Some(LARGEST_FILE), ..getrlimit(Resource::Fsize) },
-            Self::NoFiles => Rlimit { current: Some(0), maximum: Some(0) },
+            Self::SmallFiles => Rlimit {
+                current: Some(LARGEST_FILE),
+                ..getrlimit(Resource::Fsize)
+            },
+            Self::NoFiles => Rlimit {
+                current: Some(0),
+                maximum: Some(0),
+            },
         };
         setrlimit(Resource::Fsize, limit)
     }
 
-    /// The first line of the command's output, as programs explain a refused write badly or not at all.
+    /// The first line of the command's output, as programs explain a refused write badly or not at
+    /// all.
     pub fn notice(self) -> Option<String> {
         let files = match self {
             Self::Off => return None,

@@ -63,15 +63,29 @@ fn written_by(pid: i32) -> Option<Written> {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return None,
         text => text.unwrap_or_default(),
     };
-    let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0);
-    Some(Written { to_disk: field("write_bytes: "), anywhere: field("wchar: ") })
+    let field = |name: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.parse().ok())
+            .unwrap_or(0)
+    };
+    Some(Written {
+        to_disk: field("write_bytes: "),
+        anywhere: field("wchar: "),
+    })
 }
 
 /// Of our own processes, and of the workload's.
 fn written(own: &[i32], workload: &[Process], user: User) -> Option<Written> {
-    // The kernel shows a process's counters only to one that uses every capability that the other holds.
-    let own: Written = identity::fully_capable(|| own.iter().map(|pid| written_by(*pid)).sum::<Option<_>>())?;
-    let theirs = || workload.iter().map(|process| written_by(process.pid)).sum::<Option<Written>>();
+    // The kernel shows a process's counters only to one that uses every capability that the other
+    // holds.
+    let own: Written =
+        identity::fully_capable(|| own.iter().map(|pid| written_by(*pid)).sum::<Option<_>>())?;
+    let theirs = || {
+        workload
+            .iter()
+            .map(|process| written_by(process.pid))
+            .sum::<Option<Written>>()
+    };
     Some([own, identity::as_owner(user, theirs)?].into_iter().sum())
 }
 
@@ -86,12 +100,15 @@ pub fn total(keepers: impl Iterator<Item = i32>, user: User) -> Option<u64> {
 pub fn may_have_written(bytes: u64, user: User) -> bool {
     let own = rustix::process::getpid().as_raw_pid();
     // Deleting files counts for the first, and printing for the second.
-    written(&[own], &[], user).is_some_and(|written| written.to_disk >= bytes && written.anywhere >= bytes)
+    written(&[own], &[], user)
+        .is_some_and(|written| written.to_disk >= bytes && written.anywhere >= bytes)
 }
 
 /// Measures, and if the sandbox has grown past its room, kills those who filled it.
 pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
-    let Some(meter) = Meter::take(settings) else { return };
+    let Some(meter) = Meter::take(settings) else {
+        return;
+    };
     let before = last_measured();
     let used = meter.measure(reach);
     if !meter.has_overfilled(before, used) {
@@ -101,7 +118,10 @@ pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
         Some(writers) => writers,
         // The writer may have ended. One that has not is found out by its next growth.
         None if meter.room(before) >= 0 => return,
-        None => suspects.iter().filter(|suspect| suspect.has_worked()).collect(),
+        None => suspects
+            .iter()
+            .filter(|suspect| suspect.has_worked())
+            .collect(),
     };
     log("the disk limit is passed; stopping the commands that wrote");
     for writer in writers {
@@ -109,7 +129,8 @@ pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
     }
     // Those of no command: the engine's exec has a parent outside, and an orphan has PID 1.
     processes::kill_all(|| processes::split_by_ancestor([0, 1]).descendants);
-    // What they wrote during the measurement would otherwise be laid at the door of those who are left.
+    // What they wrote during the measurement would otherwise be laid at the door of those who are
+    // left.
     thread::sleep(DYING);
     meter.measure(reach);
 }
@@ -118,13 +139,25 @@ pub fn enforce(settings: &Settings, reach: Reach, suspects: &[Suspect]) {
 fn writers_among(suspects: &[Suspect], user: User) -> Option<Vec<&Suspect>> {
     let of_tree = |suspect: &Suspect| written(&[suspect.keeper], &suspect.tree(), user);
     let counters: Vec<Option<Written>> = suspects.iter().map(of_tree).collect();
-    let counts_disk = counters.iter().flatten().any(|written| written.to_disk > SLACK);
-    let bytes = |written: &Written| if counts_disk { written.to_disk } else { written.anywhere };
+    let counts_disk = counters
+        .iter()
+        .flatten()
+        .any(|written| written.to_disk > SLACK);
+    let bytes = |written: &Written| {
+        if counts_disk {
+            written.to_disk
+        } else {
+            written.anywhere
+        }
+    };
     let most = counters.iter().flatten().map(bytes).max().unwrap_or(0);
     if most <= SLACK {
         return None;
     }
     let is_writer = |written: &Option<Written>| written.is_none_or(|it| bytes(&it) >= most / 10);
-    let writers = suspects.iter().zip(&counters).filter(|(_, written)| is_writer(written));
+    let writers = suspects
+        .iter()
+        .zip(&counters)
+        .filter(|(_, written)| is_writer(written));
     Some(writers.map(|(suspect, _)| suspect).collect())
 }

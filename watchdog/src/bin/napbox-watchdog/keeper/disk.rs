@@ -1,5 +1,5 @@
-//! One command's share in the disk limit. Most commands are over before PID 1 next measures, which would then blame
-//! the next one.
+//! One command's share in the disk limit. Most commands are over before PID 1 next measures, which
+//! would then blame the next one.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,11 @@ pub struct DiskShare<'a> {
 
 impl<'a> DiskShare<'a> {
     pub fn begin(settings: &'a Settings, mut gauge: Gauge) -> Self {
-        let mut before = if settings.disk.is_some() { last_measured() } else { 0 };
+        let mut before = if settings.disk.is_some() {
+            last_measured()
+        } else {
+            0
+        };
         let mut throttle = Throttle::Off;
         // Files may have been deleted since.
         if gauge.room(settings, before) < 0
@@ -40,7 +44,12 @@ impl<'a> DiskShare<'a> {
                 throttle = Throttle::choose(room, meter.added_while_over());
             }
         }
-        Self { settings: Cow::Borrowed(settings), gauge, before, throttle }
+        Self {
+            settings: Cow::Borrowed(settings),
+            gauge,
+            before,
+            throttle,
+        }
     }
 
     pub fn set_limit(&mut self, bytes: u64) {
@@ -57,21 +66,30 @@ impl<'a> DiskShare<'a> {
         let is_throttled = self.throttle != Throttle::Off;
         // A shell goes on past a file that was cut short, and may well exit with 0.
         let was_refused = is_throttled
-            && (code == 128 + libc::SIGXFSZ || writers::may_have_written(LARGEST_FILE, self.settings.user));
+            && (code == 128 + libc::SIGXFSZ
+                || writers::may_have_written(LARGEST_FILE, self.settings.user));
         let earlier = self.gauge.growth;
         let fall = self.gauge.sample(&self.settings);
         let written = sys::bytes_written_by_children();
         let growth = earlier.saturating_add(fall.max(written));
         // A program that ignores SIGXFSZ fails having written no more than the slack.
         let failed_throttled = is_throttled && code != 0 && written > 0;
-        let may_be_over =
-            growth > SLACK && self.gauge.room(&self.settings, self.before.saturating_add(growth)) < 0;
-        let is_suspect = was_refused || failed_throttled || (may_be_over && (ran_alone || written > SLACK));
+        let may_be_over = growth > SLACK
+            && self
+                .gauge
+                .room(&self.settings, self.before.saturating_add(growth))
+                < 0;
+        let is_suspect =
+            was_refused || failed_throttled || (may_be_over && (ran_alone || written > SLACK));
         if !is_suspect {
             return false;
         }
-        let Some(meter) = Meter::take(&self.settings) else { return false };
+        let Some(meter) = Meter::take(&self.settings) else {
+            return false;
+        };
         let used = meter.measure(Reach::Everywhere);
-        was_refused || meter.has_overfilled(self.before, used) || (failed_throttled && used > self.before)
+        was_refused
+            || meter.has_overfilled(self.before, used)
+            || (failed_throttled && used > self.before)
     }
 }

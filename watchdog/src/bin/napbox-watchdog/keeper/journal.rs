@@ -17,7 +17,11 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(settings: &Settings) -> Self {
-        Self { is_kept: settings.spare.is_none(), has_entry: false, attempts_left: 0 }
+        Self {
+            is_kept: settings.spare.is_none(),
+            has_entry: false,
+            attempts_left: 0,
+        }
     }
 
     /// The time until the next attempt, while an entry is not whole.

@@ -34,10 +34,14 @@ pub struct Child {
 }
 
 fn at<E: Into<io::Error>>(step: Step) -> impl Fn(E) -> LaunchError {
-    move |error| LaunchError { step, errno: error.into().raw_os_error().unwrap_or(libc::EINVAL) }
+    move |error| LaunchError {
+        step,
+        errno: error.into().raw_os_error().unwrap_or(libc::EINVAL),
+    }
 }
 
-/// Forks rather than vforks: the workload could stop the child before its exec, and would stop the keeper with it.
+/// Forks rather than vforks: the workload could stop the child before its exec, and would stop the
+/// keeper with it.
 pub fn spawn(
     launch: &Launch,
     settings: &Settings,
@@ -45,14 +49,25 @@ pub fn spawn(
     throttle: Throttle,
 ) -> Result<Child, LaunchError> {
     let user = identity::choose_user(settings, launch.user).map_err(at(Step::Prepare))?;
-    let user = User { group: mark, ..user };
+    let user = User {
+        group: mark,
+        ..user
+    };
     // Unless the workload owns its pipes, it cannot open `/dev/stdout`.
-    let (stdio, ends) = identity::as_owner(user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
-    let report = launch.report.then(|| memfd_create("report", MemfdFlags::CLOEXEC).map(File::from));
+    let (stdio, ends) =
+        identity::as_owner(user, || Stdio::open(launch)).map_err(at(Step::Prepare))?;
+    let report = launch
+        .report
+        .then(|| memfd_create("report", MemfdFlags::CLOEXEC).map(File::from));
     let report = report.transpose().map_err(at(Step::Prepare))?;
     let (starting, mut verdict) = io::pipe().map_err(at(Step::Prepare))?;
     if let Some(pid) = sys::fork().map_err(at(Step::Fork))? {
-        return Ok(Child { pid, starting: OwnedFd::from(starting).into(), stdio, report });
+        return Ok(Child {
+            pid,
+            starting: OwnedFd::from(starting).into(),
+            stdio,
+            report,
+        });
     }
     drop(stdio);
     let prepared = prepare(launch, user, ends, report).and_then(|()| Ok(throttle.apply()?));
@@ -76,26 +91,44 @@ fn execute(launch: &Launch, settings: &Settings) -> LaunchError {
     if let Err(error) = env::set_current_dir(&launch.cwd) {
         return at(Step::Chdir)(error);
     }
-    let mut argv = launch.argv.iter().map(|argument| OsStr::from_bytes(argument));
+    let mut argv = launch
+        .argv
+        .iter()
+        .map(|argument| OsStr::from_bytes(argument));
     let name = argv.next().unwrap_or_default();
     let image_path = env::var_os("PATH").unwrap_or_default();
     let exec = |program: &OsStr| {
-        let variables = settings.env.iter().chain(&launch.env).map(|(name, value)| (name, value));
-        Command::new(program).arg0(name).args(argv.clone()).envs(variables).exec()
+        let variables = settings
+            .env
+            .iter()
+            .chain(&launch.env)
+            .map(|(name, value)| (name, value));
+        Command::new(program)
+            .arg0(name)
+            .args(argv.clone())
+            .envs(variables)
+            .exec()
     };
     let mut error = exec(name);
-    // A PATH of the user's own must not cost them the shell or the interpreter that runs their code.
+    // A PATH of the user's own must not cost them the shell or the interpreter that runs their
+    // code.
     if error.kind() == io::ErrorKind::NotFound
         && !name.as_bytes().contains(&b'/')
-        && let Some(program) =
-            env::split_paths(&image_path).map(|folder| folder.join(name)).find(|it| it.is_file())
+        && let Some(program) = env::split_paths(&image_path)
+            .map(|folder| folder.join(name))
+            .find(|it| it.is_file())
     {
         error = exec(program.as_os_str());
     }
     at(Step::Exec)(error)
 }
 
-fn prepare(launch: &Launch, user: User, ends: [OwnedFd; 3], report: Option<File>) -> io::Result<()> {
+fn prepare(
+    launch: &Launch,
+    user: User,
+    ends: [OwnedFd; 3],
+    report: Option<File>,
+) -> io::Result<()> {
     setsid()?;
     let [input, output, errors] = ends;
     if launch.terminal.is_some() {

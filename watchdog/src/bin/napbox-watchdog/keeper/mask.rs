@@ -12,12 +12,19 @@ pub struct Masker {
 impl Masker {
     pub fn new(secrets: &[String]) -> Self {
         // A terminal turns each newline into CRLF.
-        let forms = secrets.iter().flat_map(|secret| [secret.clone(), secret.replace('\n', "\r\n")]);
-        let mut secrets: Vec<Vec<u8>> =
-            forms.filter(|form| !form.is_empty()).map(String::into_bytes).collect();
+        let forms = secrets
+            .iter()
+            .flat_map(|secret| [secret.clone(), secret.replace('\n', "\r\n")]);
+        let mut secrets: Vec<Vec<u8>> = forms
+            .filter(|form| !form.is_empty())
+            .map(String::into_bytes)
+            .collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         secrets.dedup();
-        Self { secrets, held: Vec::new() }
+        Self {
+            secrets,
+            held: Vec::new(),
+        }
     }
 
     pub fn push<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {

@@ -26,8 +26,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::tree::Tree;
 use self::{
-    disk::DiskShare, journal::Journal, readers::Reader, refusals::Refusals, ring::Ring, stdio::Stdio,
-    stragglers::Stragglers,
+    disk::DiskShare, journal::Journal, readers::Reader, refusals::Refusals, ring::Ring,
+    stdio::Stdio, stragglers::Stragglers,
 };
 use crate::{
     cgroup::OomCounter,
@@ -136,8 +136,16 @@ enum Ready {
 
 pub fn run(assignment: Assignment, settings: &Settings, oom: &OomCounter) -> i32 {
     // Under gVisor, an inherited signalfd would go on watching PID 1.
-    let Ok(signals) = &Signals::trap() else { return LEFT_NO_ENTRY };
-    let Assignment { origin, channel, info, alone, gauge } = assignment;
+    let Ok(signals) = &Signals::trap() else {
+        return LEFT_NO_ENTRY;
+    };
+    let Assignment {
+        origin,
+        channel,
+        info,
+        alone,
+        gauge,
+    } = assignment;
     let _ = set_child_subreaper(Some(getpid()));
     let disk = DiskShare::begin(settings, gauge);
     let oom_before = oom.read();
@@ -203,13 +211,18 @@ fn await_launch(client: &UnixStream, channel: &Channel) -> Option<Launch> {
     let mut inbox = Inbox::default();
     loop {
         if let Some((_, payload)) = inbox.read(client).ok()? {
-            let Input::Launch(launch) = frame::decode(&payload).ok()? else { return None };
+            let Input::Launch(launch) = frame::decode(&payload).ok()? else {
+                return None;
+            };
             return Some(launch);
         }
         let mut poller = Poller::default();
         poller.readable(Some(client), true);
         poller.watch(channel, Interest::HANG_UP, false);
-        poller.wait(Some(PATIENCE)).first().filter(|is_client| is_client.token)?;
+        poller
+            .wait(Some(PATIENCE))
+            .first()
+            .filter(|is_client| is_client.token)?;
     }
 }
 
@@ -221,7 +234,10 @@ impl Keeper<'_> {
 
     /// Only the owner holds the command back, and only until it has ended.
     fn is_held_back(&self) -> bool {
-        self.end.is_none() && self.owner_offset().is_some_and(|offset| offset < self.ring.end())
+        self.end.is_none()
+            && self
+                .owner_offset()
+                .is_some_and(|offset| offset < self.ring.end())
     }
 
     fn watches_strays(&self) -> bool {
@@ -232,11 +248,15 @@ impl Keeper<'_> {
     fn patience(&self) -> Option<Duration> {
         let deadline = match &self.first_exit {
             None => self.timeout,
-            Some(first) if self.end.is_none() && !self.is_held_back() => Some(first.stragglers.next_look()),
+            Some(first) if self.end.is_none() && !self.is_held_back() => {
+                Some(first.stragglers.next_look())
+            }
             Some(_) => None,
         };
         let waits = [
-            deadline.map(|at| at.saturating_sub(now())).filter(|_| !self.killing),
+            deadline
+                .map(|at| at.saturating_sub(now()))
+                .filter(|_| !self.killing),
             (self.killing && self.has_children).then_some(KILL_AGAIN),
             self.watches_strays().then_some(LOOK_AGAIN),
             self.journal.next_attempt(),
@@ -262,7 +282,10 @@ impl Keeper<'_> {
         for (index, reader) in self.readers.iter().enumerate() {
             poller.watch(
                 &reader.client,
-                Interest { read: takes_input, write: reader.is_blocked() },
+                Interest {
+                    read: takes_input,
+                    write: reader.is_blocked(),
+                },
                 Ready::Reader(index),
             );
         }
@@ -280,7 +303,9 @@ impl Keeper<'_> {
                 Ready::Starting => self.confirm_start(),
                 Ready::Output(stream) => {
                     let keep_from = self.owner_offset();
-                    self.stdio.read(stream, buffer, |bytes| self.ring.push(stream, bytes, keep_from));
+                    self.stdio.read(stream, buffer, |bytes| {
+                        self.ring.push(stream, bytes, keep_from)
+                    });
                 }
                 Ready::Input => self.stdio.flush_input(hung_up),
                 Ready::Reader(index) => self.readers[index].take_input(&mut self.stdio, hung_up),
@@ -307,7 +332,9 @@ impl Keeper<'_> {
     }
 
     fn has_ended(&mut self) -> bool {
-        let Some(first) = self.first_exit.as_mut().filter(|_| self.starting.is_none()) else { return false };
+        let Some(first) = self.first_exit.as_mut().filter(|_| self.starting.is_none()) else {
+            return false;
+        };
         // A command that is being killed has ended only when its whole tree has.
         if self.killing || !self.has_children {
             return !self.has_children;
@@ -315,21 +342,33 @@ impl Keeper<'_> {
         // A terminal hangs up on the others.
         self.stdio.is_terminal()
             || !self.stdio.has_writers()
-            || first.stragglers.are_overdue(self.ring.end(), self.settings.user, || self.tree.members())
+            || first
+                .stragglers
+                .are_overdue(self.ring.end(), self.settings.user, || self.tree.members())
     }
 
     fn owner_offset(&self) -> Option<u64> {
-        self.readers.first().filter(|reader| reader.is_owner).map(Reader::offset)
+        self.readers
+            .first()
+            .filter(|reader| reader.is_owner)
+            .map(Reader::offset)
     }
 
     fn take_orders(&mut self) {
-        while let Some(Received { message: order, client }) = self.channel.receive() {
+        while let Some(Received {
+            message: order,
+            client,
+        }) = self.channel.receive()
+        {
             match order {
                 Order::Watch(watch) => {
                     let until = (!watch.follow || self.end.is_some()).then(|| self.ring.end());
-                    let started = Reply::Started { terminal: self.stdio.is_terminal() };
-                    self.readers
-                        .extend(client.map(|client| Reader::watcher(client, &started, watch.offset, until)));
+                    let started = Reply::Started {
+                        terminal: self.stdio.is_terminal(),
+                    };
+                    self.readers.extend(
+                        client.map(|client| Reader::watcher(client, &started, watch.offset, until)),
+                    );
                     continue;
                 }
                 Order::Signal(signal) => {
@@ -346,7 +385,8 @@ impl Keeper<'_> {
                     if self.first_exit.is_none() {
                         self.cause.get_or_insert(Cause::Stopped(reason));
                     }
-                    // The owner may be too slow for the time that is left; it finds the rest in the journal.
+                    // The owner may be too slow for the time that is left; it finds the rest in the
+                    // journal.
                     if self.owner_offset().is_some() || self.journal.next_attempt().is_some() {
                         self.write_journal();
                     }
@@ -365,8 +405,11 @@ impl Keeper<'_> {
         let had_children = self.has_children;
         self.has_children = processes::reap(|pid, status| {
             if pid == self.first && self.first_exit.is_none() {
-                self.first_exit =
-                    Some(FirstExit { status, at: now(), stragglers: Stragglers::new(self.ring.end()) });
+                self.first_exit = Some(FirstExit {
+                    status,
+                    at: now(),
+                    stragglers: Stragglers::new(self.ring.end()),
+                });
             }
         }) || self.tree.has_strays();
         if had_children && !self.has_children {
@@ -383,13 +426,24 @@ impl Keeper<'_> {
         } else if self.detached {
             self.write_journal();
         }
-        let answer = failure.map_or(Reply::Started { terminal: self.stdio.is_terminal() }, Reply::NotStarted);
-        self.readers.iter().filter(|reader| reader.is_owner).for_each(|owner| reply(&owner.client, &answer));
+        let answer = failure.map_or(
+            Reply::Started {
+                terminal: self.stdio.is_terminal(),
+            },
+            Reply::NotStarted,
+        );
+        self.readers
+            .iter()
+            .filter(|reader| reader.is_owner)
+            .for_each(|owner| reply(&owner.client, &answer));
         if failure.is_some() {
             sys::exit(LEFT_NO_ENTRY);
         }
         if self.detached {
-            self.readers.iter_mut().filter(|reader| reader.is_owner).for_each(Reader::dismiss);
+            self.readers
+                .iter_mut()
+                .filter(|reader| reader.is_owner)
+                .for_each(Reader::dismiss);
         }
         if let Some(notice) = self.disk.throttle.notice() {
             self.say(&notice);
@@ -400,21 +454,29 @@ impl Keeper<'_> {
     fn say(&mut self, line: &str) {
         let keep_from = self.owner_offset();
         if self.stdio.is_terminal() {
-            self.ring.push(Stream::Stdout, format!("{line}\r\n").as_bytes(), keep_from);
+            self.ring
+                .push(Stream::Stdout, format!("{line}\r\n").as_bytes(), keep_from);
         } else {
-            self.ring.push(Stream::Stderr, format!("{line}\n").as_bytes(), keep_from);
+            self.ring
+                .push(Stream::Stderr, format!("{line}\n").as_bytes(), keep_from);
         }
     }
 
-    /// Records the end of the command. Others of its tree may live on, and their output still drains into the ring.
+    /// Records the end of the command. Others of its tree may live on, and their output still
+    /// drains into the ring.
     fn conclude(&mut self, buffer: &mut Vec<u8>) {
-        let Some(FirstExit { status, at, .. }) = self.first_exit else { return };
+        let Some(FirstExit { status, at, .. }) = self.first_exit else {
+            return;
+        };
         let duration = at - self.began;
         // Asked before the last read, so that nothing can arrive between the two unnoticed.
-        let output_open = self.has_children && !self.stdio.is_terminal() && self.stdio.has_writers();
+        let output_open =
+            self.has_children && !self.stdio.is_terminal() && self.stdio.has_writers();
         let keep_from = self.owner_offset();
         for stream in [Stream::Stdout, Stream::Stderr] {
-            self.stdio.drain(stream, buffer, |bytes| self.ring.push(stream, bytes, keep_from));
+            self.stdio.drain(stream, buffer, |bytes| {
+                self.ring.push(stream, bytes, keep_from)
+            });
         }
         if self.has_children {
             let _ = self.channel.send(&Note::FirstExited, None);
@@ -426,14 +488,34 @@ impl Keeper<'_> {
         // The kernel counts kills for the whole sandbox, and does not say whose they were.
         let suspect = self.alone || (code == 128 + libc::SIGKILL && self.cause.is_none());
         let mut report = vec![0; if self.report.is_some() { MAX_REPORT } else { 0 }];
-        let length = self.report.take().and_then(|file| file.read_at(&mut report, 0).ok());
+        let length = self
+            .report
+            .take()
+            .and_then(|file| file.read_at(&mut report, 0).ok());
         report.truncate(length.unwrap_or(0));
         let oom_killed = suspect && self.oom.read() > self.oom_before;
         let signal = status.terminating_signal();
-        let exit = Exit { code, signal, cause: self.cause, oom_killed, duration, report };
-        let refused = self.refusals.as_ref().map(Refusals::since).unwrap_or_default();
-        self.end = Some(End { exit, output_open, refused });
-        self.readers.iter_mut().for_each(|reader| reader.end_at(self.ring.end()));
+        let exit = Exit {
+            code,
+            signal,
+            cause: self.cause,
+            oom_killed,
+            duration,
+            report,
+        };
+        let refused = self
+            .refusals
+            .as_ref()
+            .map(Refusals::since)
+            .unwrap_or_default();
+        self.end = Some(End {
+            exit,
+            output_open,
+            refused,
+        });
+        self.readers
+            .iter_mut()
+            .for_each(|reader| reader.end_at(self.ring.end()));
         if self.journal.has_entry {
             self.write_journal();
         }
@@ -456,7 +538,10 @@ impl Keeper<'_> {
         self.journal.write(|| Entry {
             info: self.info.clone(),
             // The report may hold secrets, and is for the owner alone.
-            exit: self.end.as_ref().map(|end| Exit { report: Vec::new(), ..end.exit.clone() }),
+            exit: self.end.as_ref().map(|end| Exit {
+                report: Vec::new(),
+                ..end.exit.clone()
+            }),
             offset: self.ring.start(),
             output: self.ring.runs(),
             output_open: self.end.as_ref().is_some_and(|end| end.output_open),

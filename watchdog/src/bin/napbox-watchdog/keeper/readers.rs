@@ -41,7 +41,12 @@ impl Reader {
 
     pub fn watcher(client: UnixStream, greeting: &Reply, offset: u64, until: Option<u64>) -> Self {
         reply(&client, greeting);
-        Self { is_owner: false, offset, until, ..Self::owner(client) }
+        Self {
+            is_owner: false,
+            offset,
+            until,
+            ..Self::owner(client)
+        }
     }
 
     pub fn offset(&self) -> u64 {
@@ -79,7 +84,8 @@ impl Reader {
         }
     }
 
-    /// Sends as much as the client takes. Returns whether it has had everything, or an error if it left first.
+    /// Sends as much as the client takes. Returns whether it has had everything, or an error if it
+    /// left first.
     pub fn serve(&mut self, ring: &Ring, end_of_command: Option<&End>) -> io::Result<bool> {
         if self.gone && !self.concluded {
             return Err(io::ErrorKind::BrokenPipe.into());
@@ -93,7 +99,11 @@ impl Reader {
             } else if self.offset < end {
                 let most = usize::try_from(end - self.offset).map_or(CHUNK, |left| left.min(CHUNK));
                 let (stream, bytes) = ring.read(self.offset, most);
-                self.outbox.send(&self.client, &frame::header(stream.into(), bytes.len()), bytes)?;
+                self.outbox.send(
+                    &self.client,
+                    &frame::header(stream.into(), bytes.len()),
+                    bytes,
+                )?;
                 self.offset += bytes.len() as u64;
             } else if self.until.is_some() {
                 self.concluded = true;
@@ -106,14 +116,24 @@ impl Reader {
     }
 
     fn say_end(&mut self, end: Option<&End>) -> io::Result<()> {
-        let Some(End { exit, output_open, refused }) = end else { return self.say(&Reply::Done) };
+        let Some(End {
+            exit,
+            output_open,
+            refused,
+        }) = end
+        else {
+            return self.say(&Reply::Done);
+        };
         let mut exit = exit.clone();
         if !self.is_owner {
             exit.report.clear();
         } else if !refused.is_empty() {
             self.say(&Reply::Refused(refused.clone()))?;
         }
-        self.say(&Reply::Exited { exit, output_open: *output_open })
+        self.say(&Reply::Exited {
+            exit,
+            output_open: *output_open,
+        })
     }
 
     fn say(&mut self, reply: &Reply) -> io::Result<()> {

@@ -19,7 +19,10 @@ pub struct Refusals<'a> {
 impl<'a> Refusals<'a> {
     pub fn begin(settings: &'a Settings) -> Option<Self> {
         let log = &settings.filter.as_ref()?.refusals;
-        Some(Self { log, before: log.metadata().map_or(0, |metadata| metadata.len()) })
+        Some(Self {
+            log,
+            before: log.metadata().map_or(0, |metadata| metadata.len()),
+        })
     }
 
     /// The first few that differ.

@@ -32,8 +32,15 @@ impl Ring {
             return;
         }
         let end = self.end() + bytes.len() as u64;
-        let by_runs = self.runs.front().filter(|_| self.runs.len() >= MAX_RUNS).map_or(0, |(end, _)| *end);
-        let start = end.saturating_sub(CAPACITY as u64).max(by_runs).min(keep_from.unwrap_or(u64::MAX));
+        let by_runs = self
+            .runs
+            .front()
+            .filter(|_| self.runs.len() >= MAX_RUNS)
+            .map_or(0, |(end, _)| *end);
+        let start = end
+            .saturating_sub(CAPACITY as u64)
+            .max(by_runs)
+            .min(keep_from.unwrap_or(u64::MAX));
         let start = start.clamp(self.start, self.end());
         self.bytes.drain(..self.index(start));
         self.start = start;
@@ -52,8 +59,15 @@ impl Ring {
         let (run_end, stream) = self.runs[self.runs.partition_point(|(end, _)| *end <= offset)];
         let (front, back) = self.bytes.as_slices();
         let index = self.index(offset);
-        let rest = if index < front.len() { &front[index..] } else { &back[index - front.len()..] };
-        (stream, &rest[..rest.len().min(most).min(self.index(run_end) - index)])
+        let rest = if index < front.len() {
+            &front[index..]
+        } else {
+            &back[index - front.len()..]
+        };
+        (
+            stream,
+            &rest[..rest.len().min(most).min(self.index(run_end) - index)],
+        )
     }
 
     pub fn runs(&self) -> Vec<(Stream, ByteBuf)> {

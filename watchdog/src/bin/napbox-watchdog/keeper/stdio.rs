@@ -41,7 +41,11 @@ impl Stdio {
             pty::unlockpt(&master)?;
             resize(&master, size);
             let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
-            (Some(master.try_clone()?), [Some(master), None], [slave.try_clone()?, slave.try_clone()?, slave])
+            (
+                Some(master.try_clone()?),
+                [Some(master), None],
+                [slave.try_clone()?, slave.try_clone()?, slave],
+            )
         } else {
             let pipe = || pipe_with(PipeFlags::CLOEXEC);
             let (stdout, to_stdout) = pipe()?;
@@ -50,12 +54,30 @@ impl Stdio {
                 true => pipe().map(|(read, write)| (read, Some(write)))?,
                 false => (File::open("/dev/null")?.into(), None),
             };
-            (to_stdin, [Some(stdout), Some(stderr)], [stdin, to_stdout, to_stderr])
+            (
+                to_stdin,
+                [Some(stdout), Some(stderr)],
+                [stdin, to_stdout, to_stderr],
+            )
         };
-        outputs.iter().chain([&input]).flatten().try_for_each(|fd| ioctl_fionbio(fd, true))?;
+        outputs
+            .iter()
+            .chain([&input])
+            .flatten()
+            .try_for_each(|fd| ioctl_fionbio(fd, true))?;
         let terminal = launch.terminal.is_some();
         let maskers = [(); 2].map(|()| Masker::new(&launch.secrets));
-        Ok((Self { input, backlog: Outbox::default(), input_ended: false, outputs, maskers, terminal }, ends))
+        Ok((
+            Self {
+                input,
+                backlog: Outbox::default(),
+                input_ended: false,
+                outputs,
+                maskers,
+                terminal,
+            },
+            ends,
+        ))
     }
 
     pub fn is_terminal(&self) -> bool {
@@ -76,15 +98,23 @@ impl Stdio {
     }
 
     /// Reads once, and passes the masked bytes to `keep`. Returns how many were read.
-    pub fn read(&mut self, stream: Stream, buffer: &mut Vec<u8>, keep: impl FnOnce(&[u8])) -> usize {
-        let Some(output) = self.output(stream) else { return 0 };
+    pub fn read(
+        &mut self,
+        stream: Stream,
+        buffer: &mut Vec<u8>,
+        keep: impl FnOnce(&[u8]),
+    ) -> usize {
+        let Some(output) = self.output(stream) else {
+            return 0;
+        };
         buffer.clear();
         match rustix::io::read(output, spare_capacity(buffer)) {
             Err(Errno::AGAIN | Errno::INTR) => {}
             // A terminal reports its last close as EIO.
             Ok(0) | Err(_) => self.outputs[stream as usize] = None,
             Ok(read) => {
-                // Large pipes come out of a per-user quota, so only a command that fills its own gets one.
+                // Large pipes come out of a per-user quota, so only a command that fills its own
+                // gets one.
                 if read == SMALL_PIPE {
                     let _ = fcntl_setpipe_size(output, CHUNK);
                 }
@@ -94,12 +124,18 @@ impl Stdio {
         buffer.len()
     }
 
-    /// Reads what has been written so far, but does not chase a background process that keeps writing.
+    /// Reads what has been written so far, but does not chase a background process that keeps
+    /// writing.
     pub fn drain(&mut self, stream: Stream, buffer: &mut Vec<u8>, mut keep: impl FnMut(&[u8])) {
         // A terminal does not count what is still on its way through the line discipline.
-        let waiting =
-            self.output(stream).and_then(|output| usize::try_from(ioctl_fionread(output).ok()?).ok());
-        let mut left = if self.terminal { CHUNK } else { waiting.unwrap_or(0) };
+        let waiting = self
+            .output(stream)
+            .and_then(|output| usize::try_from(ioctl_fionread(output).ok()?).ok());
+        let mut left = if self.terminal {
+            CHUNK
+        } else {
+            waiting.unwrap_or(0)
+        };
         while left > 0 {
             match self.read(stream, buffer, &mut keep) {
                 0 => break,
@@ -116,12 +152,15 @@ impl Stdio {
 
     /// Input that nobody reads any more is dropped.
     pub fn write_input(&mut self, bytes: &[u8]) {
-        self.input.take_if(|input| self.backlog.send(&*input, &[], bytes).is_err());
+        self.input
+            .take_if(|input| self.backlog.send(&*input, &[], bytes).is_err());
     }
 
     pub fn flush_input(&mut self, hung_up: bool) {
         self.input.take_if(|input| {
-            hung_up || self.backlog.flush(&*input).is_err() || (self.input_ended && self.backlog.is_empty())
+            hung_up
+                || self.backlog.flush(&*input).is_err()
+                || (self.input_ended && self.backlog.is_empty())
         });
     }
 
@@ -139,6 +178,13 @@ impl Stdio {
 }
 
 fn resize(master: &OwnedFd, size: TerminalSize) {
-    let _ =
-        tcsetwinsize(master, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 });
+    let _ = tcsetwinsize(
+        master,
+        Winsize {
+            ws_row: size.rows,
+            ws_col: size.columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    );
 }

@@ -1,8 +1,8 @@
 //! How long to wait for output after a command's first process has exited.
 //!
-//! In `exec > >(tee log)`, the last lines are still with `tee`. In `server &`, the pipe stays open for good. So the
-//! others get a little time, counted such that a busy host does not eat it: while one of them waits for a CPU or a
-//! disk, only the CPU time that they get counts.
+//! In `exec > >(tee log)`, the last lines are still with `tee`. In `server &`, the pipe stays open
+//! for good. So the others get a little time, counted such that a busy host does not eat it: while
+//! one of them waits for a CPU or a disk, only the CPU time that they get counts.
 
 use std::{
     fs::{self, File},
@@ -41,7 +41,13 @@ struct Look {
 
 impl Stragglers {
     pub fn new(offset: u64) -> Self {
-        Self { patience: PATIENCE, progressed: now(), looked: now(), last: None, offset }
+        Self {
+            patience: PATIENCE,
+            progressed: now(),
+            looked: now(),
+            last: None,
+            offset,
+        }
     }
 
     pub fn next_look(&self) -> Duration {
@@ -55,7 +61,12 @@ impl Stragglers {
     }
 
     /// Whether they have had their time, now that the output has reached `offset`.
-    pub fn are_overdue(&mut self, offset: u64, user: User, members: impl FnOnce() -> Vec<Process>) -> bool {
+    pub fn are_overdue(
+        &mut self,
+        offset: u64,
+        user: User,
+        members: impl FnOnce() -> Vec<Process>,
+    ) -> bool {
         if now() >= self.next_look() {
             self.look(&members(), user);
         }
@@ -68,12 +79,21 @@ impl Stragglers {
         let look = Look {
             cpu: members.iter().map(|member| member.cpu).sum(),
             backlog: identity::as_owner(user, || {
-                members.iter().filter_map(|member| backlog(member.pid)).sum()
+                members
+                    .iter()
+                    .filter_map(|member| backlog(member.pid))
+                    .sum()
             }),
         };
         let last = self.last.replace(look).unwrap_or(look);
-        let is_working = members.iter().any(|member| matches!(member.state, 'R' | 'D'));
-        let spent = if is_working { look.cpu.saturating_sub(last.cpu) } else { now() - self.looked };
+        let is_working = members
+            .iter()
+            .any(|member| matches!(member.state, 'R' | 'D'));
+        let spent = if is_working {
+            look.cpu.saturating_sub(last.cpu)
+        } else {
+            now() - self.looked
+        };
         self.patience = self.patience.saturating_sub(spent);
         // A filter that is working through the last of its input will end, however slow it is.
         if look.backlog < last.backlog {
@@ -84,11 +104,18 @@ impl Stragglers {
     }
 }
 
-/// The bytes that wait on a process's standard input, if that is a pipe that nobody writes to any more.
+/// The bytes that wait on a process's standard input, if that is a pipe that nobody writes to any
+/// more.
 fn backlog(pid: i32) -> Option<u64> {
     let path = format!("/proc/{pid}/fd/0");
-    fs::metadata(&path).ok().filter(|input| input.file_type().is_fifo())?;
-    let pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    fs::metadata(&path)
+        .ok()
+        .filter(|input| input.file_type().is_fifo())?;
+    let pipe = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)
+        .ok()?;
     let mut poller = Poller::default();
     poller.watch(&pipe, Interest::HANG_UP, ());
     let has_ended = !poller.wait(Some(Duration::ZERO)).is_empty();

@@ -11,8 +11,8 @@ const FIRST_MARK: u32 = 20_000;
 pub enum Tree {
     /// The descendants of the keeper with this pid, as it inherits every orphan.
     Descendants(i32),
-    /// The members of a group that the command cannot leave. gVisor accepts a subreaper and gives it
-    /// no orphans.
+    /// The members of a group that the command cannot leave. gVisor accepts a subreaper and gives
+    /// it no orphans.
     Marked(u32),
 }
 
@@ -33,15 +33,17 @@ impl Tree {
     }
 
     pub fn has_mark(self, process: &Process) -> bool {
-        self.mark().is_some_and(|group| processes::status_field(process.pid, "Groups:").contains(&group))
+        self.mark()
+            .is_some_and(|group| processes::status_field(process.pid, "Groups:").contains(&group))
     }
 
     pub fn members(self) -> Vec<Process> {
         match self {
             Self::Descendants(keeper) => processes::split_by_ancestor([keeper]).descendants,
-            Self::Marked(_) => {
-                processes::workload().into_iter().filter(|process| self.has_mark(process)).collect()
-            }
+            Self::Marked(_) => processes::workload()
+                .into_iter()
+                .filter(|process| self.has_mark(process))
+                .collect(),
         }
     }
 

@@ -40,7 +40,9 @@ impl Supervisor {
     }
 
     pub(super) fn residents(&self) -> impl Iterator<Item = &Command> {
-        self.commands.iter().filter(|command| command.alive && command.is_resident)
+        self.commands
+            .iter()
+            .filter(|command| command.alive && command.is_resident)
     }
 
     /// Restarts the idle clock.
@@ -53,7 +55,12 @@ impl Supervisor {
     }
 
     pub(super) fn release_holds(&mut self) {
-        if self.holds.extract_if(.., |holder| has_hung_up(holder)).count() > 0 {
+        if self
+            .holds
+            .extract_if(.., |holder| has_hung_up(holder))
+            .count()
+            > 0
+        {
             self.mark_active();
         }
     }
@@ -65,7 +72,11 @@ impl Supervisor {
 
     /// While there is work of ours, strangers change nothing, and a scan would only find that work.
     pub(super) fn look_around(&mut self) {
-        let strangers = if self.has_work() { Vec::new() } else { self.strangers() };
+        let strangers = if self.has_work() {
+            Vec::new()
+        } else {
+            self.strangers()
+        };
         self.lookout.watch(strangers.first());
     }
 
@@ -73,7 +84,11 @@ impl Supervisor {
     fn strangers(&self) -> Vec<Process> {
         let keepers = self.commands.iter().map(Command::keeper_pid);
         let mut strangers = processes::split_by_ancestor(keepers).others;
-        strangers.retain(|process| self.transfers.iter().all(|it| it.pid.as_raw_pid() != process.pid));
+        strangers.retain(|process| {
+            self.transfers
+                .iter()
+                .all(|it| it.pid.as_raw_pid() != process.pid)
+        });
         for resident in self.residents() {
             let tree = Tree::of(resident.keeper_pid(), &self.settings);
             strangers.retain(|process| !tree.has_mark(process));
@@ -94,7 +109,8 @@ impl Supervisor {
 
     /// The part of the status that takes no system call.
     pub(super) fn clock_status(&self) -> Status {
-        let left = |deadline: Option<Duration>| deadline.map(|deadline| deadline.saturating_sub(now()));
+        let left =
+            |deadline: Option<Duration>| deadline.map(|deadline| deadline.saturating_sub(now()));
         Status {
             busy: self.is_busy(),
             idle_left: left(self.deadlines.idle()).filter(|_| !self.is_busy()),
@@ -114,8 +130,15 @@ impl Supervisor {
             info: command.info.clone(),
             first_exited: command.first_exited,
         };
-        let strangers = if self.is_busy() { self.strangers() } else { Vec::new() };
-        let names = strangers.into_iter().map(|process| process.name).take(LISTED_STRANGERS);
+        let strangers = if self.is_busy() {
+            self.strangers()
+        } else {
+            Vec::new()
+        };
+        let names = strangers
+            .into_iter()
+            .map(|process| process.name)
+            .take(LISTED_STRANGERS);
         Status {
             commands: self
                 .commands
@@ -124,8 +147,13 @@ impl Supervisor {
                 .map(live)
                 .take(LISTED_COMMANDS)
                 .collect(),
-            residents: self.residents().map(|resident| resident.info.clone()).collect(),
-            strangers: names.chain(self.has_file_work().then(|| FILE_CALL.into())).collect(),
+            residents: self
+                .residents()
+                .map(|resident| resident.info.clone())
+                .collect(),
+            strangers: names
+                .chain(self.has_file_work().then(|| FILE_CALL.into()))
+                .collect(),
             memory_used: cgroup::memory_used(),
             usage: Usage {
                 disk: DiskUse::load(Path::new(CONTROL)).ok().map(|disk| disk.used),

@@ -50,7 +50,10 @@ impl Command {
 
     pub fn as_suspect(&self) -> Option<Suspect> {
         let channel = self.channel.try_clone().ok().filter(|_| self.alive)?;
-        Some(Suspect { keeper: self.keeper_pid(), channel })
+        Some(Suspect {
+            keeper: self.keeper_pid(),
+            channel,
+        })
     }
 }
 
@@ -65,9 +68,15 @@ pub enum Job {
     Exit,
     Keep(Box<keeper::Assignment>),
     Transfer(transfer::Assignment),
-    History { client: UnixStream, query: Query },
+    History {
+        client: UnixStream,
+        query: Query,
+    },
     Tunnel(Channel),
-    Measure { reach: Reach, suspects: Vec<Suspect> },
+    Measure {
+        reach: Reach,
+        suspects: Vec<Suspect>,
+    },
     Reset,
 }
 
@@ -81,7 +90,13 @@ impl Job {
             return code;
         }
         // Dropping the rest closes the child's copies of PID 1's descriptors.
-        let Supervisor { settings, oom, proxy, lease, .. } = { supervisor };
+        let Supervisor {
+            settings,
+            oom,
+            proxy,
+            lease,
+            ..
+        } = { supervisor };
         let proxy_port = proxy.map(|proxy| proxy.listener);
         let pristine = lease.into_pristine();
         let result = match self {
@@ -117,7 +132,8 @@ impl Supervisor {
         }
     }
 
-    /// The same with a channel, for a child that takes `work` over. If there is none, that comes back.
+    /// The same with a channel, for a child that takes `work` over. If there is none, that comes
+    /// back.
     pub(super) fn fork_for<T>(
         &self,
         work: T,
@@ -135,7 +151,10 @@ impl Supervisor {
     }
 
     pub(super) fn start_command(&mut self, client: UnixStream, info: CommandInfo) -> Flow {
-        let hard_left = self.clock_status().hard_left.filter(|_| self.settings.self_stop);
+        let hard_left = self
+            .clock_status()
+            .hard_left
+            .filter(|_| self.settings.self_stop);
         // Sent before the fork, so that the launch is on its way meanwhile.
         reply(&client, &Reply::Accepted(hard_left));
         self.start_keeper(Origin::Client(client), info)
@@ -151,10 +170,22 @@ impl Supervisor {
         let is_resident = matches!(origin, Origin::Resident(_));
         let gauge = self.disk.begin_command();
         let job = |origin, channel| {
-            Job::Keep(keeper::Assignment { origin, channel, info: info.clone(), alone, gauge }.into())
+            Job::Keep(
+                keeper::Assignment {
+                    origin,
+                    channel,
+                    info: info.clone(),
+                    alone,
+                    gauge,
+                }
+                .into(),
+            )
         };
         match self.fork_for(origin, job)? {
-            Ok(Child { pid: keeper, channel }) => self.commands.push(Command {
+            Ok(Child {
+                pid: keeper,
+                channel,
+            }) => self.commands.push(Command {
                 keeper,
                 channel,
                 info,
@@ -165,7 +196,13 @@ impl Supervisor {
             }),
             Err((Origin::Client(client), error)) => {
                 let errno = error.raw_os_error().unwrap_or(0);
-                reply(&client, &Reply::NotStarted(LaunchError { step: Step::Fork, errno }));
+                reply(
+                    &client,
+                    &Reply::NotStarted(LaunchError {
+                        step: Step::Fork,
+                        errno,
+                    }),
+                );
             }
             Err((Origin::Resident(_), _)) => {}
         }
@@ -224,7 +261,11 @@ impl Supervisor {
     }
 
     fn child_exited(&mut self, pid: Pid, code: i32) {
-        if let Some(index) = self.commands.iter().position(|command| command.keeper == pid) {
+        if let Some(index) = self
+            .commands
+            .iter()
+            .position(|command| command.keeper == pid)
+        {
             return self.keeper_exited(index, code);
         }
         if self.main.take_if(|main| *main == pid).is_some() {
@@ -233,7 +274,11 @@ impl Supervisor {
         }
         let was_ours = self.transfer_exited(pid)
             || self.tunnel.take_if(|tunnel| tunnel.pid == pid).is_some()
-            || self.historians.extract_if(.., |historian| *historian == pid).count() > 0
+            || self
+                .historians
+                .extract_if(.., |historian| *historian == pid)
+                .count()
+                > 0
             || self.measurement_ended(pid)
             || self.reset_ended(pid, code);
         if !was_ours {

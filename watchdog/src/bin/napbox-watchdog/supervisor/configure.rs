@@ -14,7 +14,9 @@ use napbox_protocol::{
 };
 
 use super::{DiskWatch, Lease, Supervisor, startup::execute};
-use crate::{OWN_FAILURE, cgroup, channel::has_hung_up, context, identity, keeper::Order, log, seccomp, sys};
+use crate::{
+    OWN_FAILURE, cgroup, channel::has_hung_up, context, identity, keeper::Order, log, seccomp, sys,
+};
 
 const BACKLOG: i32 = 4096;
 

@@ -1,4 +1,5 @@
-//! When the disk is measured: at once if the limit may be near, and otherwise now and then while the sandbox is busy.
+//! When the disk is measured: at once if the limit may be near, and otherwise now and then while
+//! the sandbox is busy.
 
 use std::{ops::ControlFlow::Continue, os::fd::OwnedFd, time::Duration};
 
@@ -21,15 +22,18 @@ use crate::{
 
 const WHILE_BUSY: Duration = Duration::from_secs(1);
 const AFTER_ACTIVITY: Duration = Duration::from_millis(100);
-/// A pause also lasts this many times the last measurement, so that a large tree costs a fiftieth of a core.
+/// A pause also lasts this many times the last measurement, so that a large tree costs a fiftieth
+/// of a core.
 const ROUTINE_REST: u32 = 49;
 /// The same, close to the limit.
 const WARY_REST: u32 = 9;
 
-/// Bytes a second that no writer exceeds. Samples are spaced so that such a one could not use up the room.
+/// Bytes a second that no writer exceeds. Samples are spaced so that such a one could not use up
+/// the room.
 const FASTEST_WRITER: u64 = 4 << 30;
 const SHORTEST_GAP: Duration = Duration::from_millis(10);
-/// The gap just after a command has started in a sandbox that is over. It widens as the command runs on.
+/// The gap just after a command has started in a sandbox that is over. It widens as the command
+/// runs on.
 const FIRST_GAP: Duration = Duration::from_micros(200);
 
 /// With this much written past the room, a measurement starts with no rest.
@@ -79,8 +83,12 @@ struct Measurement {
 
 impl DiskWatch {
     pub fn new(settings: &Settings, listener: Option<OwnedFd>) -> Self {
-        // A borrowed folder is measured at once, so that its first size is known before any command adds to it.
-        let owed = settings.disk.as_ref().is_some_and(|limit| limit.borrowed.is_some());
+        // A borrowed folder is measured at once, so that its first size is known before any command
+        // adds to it.
+        let owed = settings
+            .disk
+            .as_ref()
+            .is_some_and(|limit| limit.borrowed.is_some());
         Self {
             gauge: Gauge::new(settings),
             used: last_measured(),
@@ -104,7 +112,8 @@ impl DiskWatch {
 
     /// What may still be added, if all growth is the sandbox's own.
     fn room(&self, settings: &Settings) -> i64 {
-        self.gauge.room(settings, self.used.saturating_add(self.gauge.growth))
+        self.gauge
+            .room(settings, self.used.saturating_add(self.gauge.growth))
     }
 
     /// By the last measurement.
@@ -121,7 +130,10 @@ impl DiskWatch {
 
     /// How much of the growth there was no room for.
     fn excess(&self, settings: &Settings) -> u64 {
-        self.room(settings).min(0).unsigned_abs().min(self.gauge.growth)
+        self.room(settings)
+            .min(0)
+            .unsigned_abs()
+            .min(self.gauge.growth)
     }
 
     /// Counts bytes that have been written, or are about to be, until a measurement sees them.
@@ -143,7 +155,8 @@ impl Supervisor {
         let room = self.disk.room(&self.settings).max(0).unsigned_abs();
         let gap = Duration::from_millis(room / (FASTEST_WRITER / 1000))
             .clamp(self.disk.shortest_gap(&self.settings), WHILE_BUSY);
-        let sample = (self.watches_disk() && self.may_be_writing()).then_some(self.disk.sampled + gap);
+        let sample =
+            (self.watches_disk() && self.may_be_writing()).then_some(self.disk.sampled + gap);
         sample.into_iter().chain(self.next_measurement()).min()
     }
 
@@ -158,30 +171,52 @@ impl Supervisor {
         } else if excess > SLACK && disk.is_over(&self.settings) {
             // The workload waits for each of these, and a clean-up has to get on between them.
             let is_new_command = disk.command_began + disk.last_took > disk.last_ended;
-            if is_new_command { Duration::ZERO } else { disk.last_took }
+            if is_new_command {
+                Duration::ZERO
+            } else {
+                disk.last_took
+            }
         } else if excess > SLACK {
             disk.last_took * WARY_REST
         } else if self.stopping.is_some() {
             return None;
         } else {
-            (disk.last_took * ROUTINE_REST).max(if disk.owed { AFTER_ACTIVITY } else { WHILE_BUSY })
+            (disk.last_took * ROUTINE_REST).max(if disk.owed {
+                AFTER_ACTIVITY
+            } else {
+                WHILE_BUSY
+            })
         };
         Some(disk.last_ended + rest)
     }
 
     pub(super) fn advance_disk_watch(&mut self) -> Flow {
-        if self.watches_disk() && self.disk.sampled + self.disk.shortest_gap(&self.settings) <= now() {
+        if self.watches_disk()
+            && self.disk.sampled + self.disk.shortest_gap(&self.settings) <= now()
+        {
             self.sample_disk();
         }
         if self.next_measurement().is_some_and(|next| next <= now()) {
             self.begin_measurement()?;
         }
-        let tolerated = if self.disk.is_over(&self.settings) { SLACK } else { ALARMING };
+        let tolerated = if self.disk.is_over(&self.settings) {
+            SLACK
+        } else {
+            ALARMING
+        };
         let is_alarming = self.disk.excess(&self.settings) > tolerated;
-        if let Some(measurement) = self.disk.running.as_mut().filter(|it| is_alarming && it.paused.is_none())
+        if let Some(measurement) = self
+            .disk
+            .running
+            .as_mut()
+            .filter(|it| is_alarming && it.paused.is_none())
         {
-            let moving =
-                || processes::workload().into_iter().filter(|process| process.state != 'T').collect();
+            let moving = || {
+                processes::workload()
+                    .into_iter()
+                    .filter(|process| process.state != 'T')
+                    .collect()
+            };
             measurement.paused = Some(processes::stop_all(moving));
         }
         Continue(())
@@ -200,7 +235,9 @@ impl Supervisor {
     /// Lowers the estimate to what the sandbox itself can have written.
     fn discount_neighbours(&mut self) {
         if let Some(before) = self.disk.written
-            && let Some(own) = self.written().and_then(|written| written.checked_sub(before))
+            && let Some(own) = self
+                .written()
+                .and_then(|written| written.checked_sub(before))
         {
             self.disk.gauge.growth = self.disk.gauge.growth.min(own);
         }
@@ -214,23 +251,52 @@ impl Supervisor {
     fn begin_measurement(&mut self) -> Flow {
         let is_near = self.disk.excess(&self.settings) > SLACK || !self.disk.doubtful.is_empty();
         let searches = is_near || self.disk.total_growth >= WORTH_A_SEARCH;
-        let reach = if searches { Reach::Everywhere } else { Reach::KnownFolders };
-        // The measurement may miss an allocation that is under way, so that stays in the estimate. A caller that is
-        // waiting again has finished its last one.
+        let reach = if searches {
+            Reach::Everywhere
+        } else {
+            Reach::KnownFolders
+        };
+        // The measurement may miss an allocation that is under way, so that stays in the estimate.
+        // A caller that is waiting again has finished its last one.
         let last_granted = std::mem::take(&mut self.disk.last_granted);
-        let under_way = if self.disk.doubtful.is_empty() { last_granted } else { 0 };
-        let written = || self.written().map(|written| written.saturating_sub(under_way));
+        let under_way = if self.disk.doubtful.is_empty() {
+            last_granted
+        } else {
+            0
+        };
+        let written = || {
+            self.written()
+                .map(|written| written.saturating_sub(under_way))
+        };
         let mut measurement = Measurement {
             pid: None,
             began: now(),
             // What went to a folder that is not known yet stays in the estimate.
-            growth: if searches { self.disk.gauge.growth.saturating_sub(under_way) } else { 0 },
-            written: if searches { written() } else { self.disk.written },
+            growth: if searches {
+                self.disk.gauge.growth.saturating_sub(under_way)
+            } else {
+                0
+            },
+            written: if searches {
+                written()
+            } else {
+                self.disk.written
+            },
             allocations: std::mem::take(&mut self.disk.doubtful),
             paused: None,
         };
-        let suspects = || self.commands.iter().filter_map(Command::as_suspect).collect::<Vec<_>>();
-        measurement.pid = self.fork(|| Job::Measure { reach, suspects: suspects() })?.ok();
+        let suspects = || {
+            self.commands
+                .iter()
+                .filter_map(Command::as_suspect)
+                .collect::<Vec<_>>()
+        };
+        measurement.pid = self
+            .fork(|| Job::Measure {
+                reach,
+                suspects: suspects(),
+            })?
+            .ok();
         self.disk.owed = false;
         self.disk.written_by_ended = sys::bytes_written_by_children();
         self.lookout.arm();
@@ -249,7 +315,9 @@ impl Supervisor {
 
     /// Returns whether `pid` was the measuring child.
     pub(super) fn measurement_ended(&mut self, pid: Pid) -> bool {
-        let Some(measurement) = self.disk.running.take_if(|it| it.pid == Some(pid)) else { return false };
+        let Some(measurement) = self.disk.running.take_if(|it| it.pid == Some(pid)) else {
+            return false;
+        };
         self.conclude_measurement(measurement);
         true
     }
@@ -266,7 +334,11 @@ impl Supervisor {
             self.discount_neighbours();
         }
         for allocation in measurement.allocations {
-            if self.has_room_for(&allocation) { self.grant(allocation) } else { self.refuse(&allocation) }
+            if self.has_room_for(&allocation) {
+                self.grant(allocation)
+            } else {
+                self.refuse(&allocation)
+            }
         }
         let paused = measurement.paused.unwrap_or_default();
         match &mut self.freeze {
@@ -311,7 +383,11 @@ impl Supervisor {
                 }
             }
             Asker::Transfer(pid) => {
-                if let Some(transfer) = self.transfers.iter_mut().find(|transfer| transfer.pid == pid) {
+                if let Some(transfer) = self
+                    .transfers
+                    .iter_mut()
+                    .find(|transfer| transfer.pid == pid)
+                {
                     transfer.unseen += bytes;
                     let _ = transfer.channel.send(&Verdict::Granted, None);
                 }
@@ -328,7 +404,11 @@ impl Supervisor {
             }
             Asker::Transfer(pid) => {
                 let is_host = self.disk.gauge.host_lacks(allocation.bytes + SLACK);
-                let verdict = if is_host { Verdict::HostIsShort } else { Verdict::PastTheLimit };
+                let verdict = if is_host {
+                    Verdict::HostIsShort
+                } else {
+                    Verdict::PastTheLimit
+                };
                 if let Some(transfer) = self.transfers.iter().find(|transfer| transfer.pid == pid) {
                     let _ = transfer.channel.send(&verdict, None);
                 }

@@ -1,4 +1,5 @@
-//! Holding the workload still for a checkpoint. The deadlines run on, and the client's death thaws it.
+//! Holding the workload still for a checkpoint. The deadlines run on, and the client's death thaws
+//! it.
 
 use std::{ops::ControlFlow::Continue, os::unix::net::UnixStream, time::Duration};
 
@@ -29,7 +30,8 @@ impl Freeze {
     fn hold_still(&mut self) {
         let Some(began) = self.pending else { return };
         let waited = now() - began;
-        let is_still = |state| matches!(state, 'T' | 't') || (state == 'D' && waited > UNINTERRUPTIBLE_AFTER);
+        let is_still =
+            |state| matches!(state, 'T' | 't') || (state == 'D' && waited > UNINTERRUPTIBLE_AFTER);
         let mut moving = processes::workload();
         moving.retain(|process| !is_still(process.state));
         for process in &moving {
@@ -54,7 +56,11 @@ impl Supervisor {
     pub(super) fn begin_freeze(&mut self, client: UnixStream) {
         // Clients take turns under the sandbox's lock, so an earlier one has gone.
         self.thaw();
-        self.freeze = Some(Freeze { holder: client, stopped: Vec::new(), pending: Some(now()) });
+        self.freeze = Some(Freeze {
+            holder: client,
+            stopped: Vec::new(),
+            pending: Some(now()),
+        });
     }
 
     pub(super) fn advance_freeze(&mut self) -> Flow {

@@ -17,7 +17,8 @@ use crate::{
     sys,
 };
 
-/// How often to look whether the killed processes have gone. Those that are our children wake us sooner.
+/// How often to look whether the killed processes have gone. Those that are our children wake us
+/// sooner.
 const EMPTYING_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
@@ -27,7 +28,8 @@ pub struct Lease {
     next: Option<UnixStream>,
     /// There is none if the spare cannot be reset.
     pristine: Option<Pristine>,
-    /// With less lifetime left than this, the spare stops rather than start a run that it might cut short.
+    /// With less lifetime left than this, the spare stops rather than start a run that it might cut
+    /// short.
     margin: Duration,
 }
 
@@ -44,19 +46,37 @@ enum State {
 
 impl Lease {
     pub fn new(settings: &Settings) -> Self {
-        let Some(spare) = settings.spare else { return Self::default() };
-        let pristine = (spare == Spare::Reusable).then(|| Pristine::record(settings)).flatten();
-        let lifetime =
-            settings.expires.unwrap_or_default().saturating_sub(napbox_protocol::control::wall_clock());
-        Self { state: State::AwaitingCreator, next: None, pristine, margin: lifetime * 3 / 4 }
+        let Some(spare) = settings.spare else {
+            return Self::default();
+        };
+        let pristine = (spare == Spare::Reusable)
+            .then(|| Pristine::record(settings))
+            .flatten();
+        let lifetime = settings
+            .expires
+            .unwrap_or_default()
+            .saturating_sub(napbox_protocol::control::wall_clock());
+        Self {
+            state: State::AwaitingCreator,
+            next: None,
+            pristine,
+            margin: lifetime * 3 / 4,
+        }
     }
 
     pub fn holder(&self) -> Option<&UnixStream> {
-        if let State::Held(holder) = &self.state { Some(holder) } else { None }
+        if let State::Held(holder) = &self.state {
+            Some(holder)
+        } else {
+            None
+        }
     }
 
     pub fn is_in_use(&self) -> bool {
-        matches!(self.state, State::Held(_) | State::Emptying | State::Resetting(_))
+        matches!(
+            self.state,
+            State::Held(_) | State::Emptying | State::Resetting(_)
+        )
     }
 
     pub fn is_resetting(&self) -> bool {
@@ -75,7 +95,10 @@ impl Lease {
 impl Supervisor {
     pub(super) fn claim(&mut self, client: UnixStream, creator: bool) {
         self.check_lease();
-        let too_old = self.deadlines.lifetime().is_some_and(|end| end < now() + self.lease.margin);
+        let too_old = self
+            .deadlines
+            .lifetime()
+            .is_some_and(|end| end < now() + self.lease.margin);
         match self.lease.state {
             State::Free if too_old => {
                 self.begin_stop(StopReason::Lifetime);
@@ -104,7 +127,8 @@ impl Supervisor {
         if !matches!(self.lease.state, State::Emptying) {
             return Continue(());
         }
-        // Keepers go by themselves once their trees have; the tunnel may hold the last run's connections.
+        // Keepers go by themselves once their trees have; the tunnel may hold the last run's
+        // connections.
         let occupied = !processes::workload().is_empty();
         if occupied {
             processes::kill_all(processes::workload);
@@ -114,7 +138,10 @@ impl Supervisor {
         }
         if self.lease.pristine.is_none() {
             self.discard();
-        } else if !occupied && self.tunnel.is_none() && self.commands.iter().all(|command| !command.alive) {
+        } else if !occupied
+            && self.tunnel.is_none()
+            && self.commands.iter().all(|command| !command.alive)
+        {
             match self.fork(|| Job::Reset)? {
                 Ok(child) => self.lease.state = State::Resetting(child),
                 Err(_) => self.discard(),

@@ -154,9 +154,15 @@ impl Supervisor {
             poller.readable(Some(holder), Ready::Hold);
         }
         poller.readable(self.lease.holder(), Ready::Lease);
-        poller.readable(self.freeze.as_ref().map(|freeze| &freeze.holder), Ready::Thaw);
+        poller.readable(
+            self.freeze.as_ref().map(|freeze| &freeze.holder),
+            Ready::Thaw,
+        );
         if self.tunnel.is_none() {
-            poller.readable(self.proxy.as_ref().map(|proxy| &proxy.listener), Ready::Proxy);
+            poller.readable(
+                self.proxy.as_ref().map(|proxy| &proxy.listener),
+                Ready::Proxy,
+            );
         }
         poller.readable(self.disk.listener.as_ref(), Ready::Allocation);
         poller.readable(self.direct.as_ref(), Ready::Direct);
@@ -179,7 +185,10 @@ impl Supervisor {
     fn set_timer(&self) {
         let deadline = match &self.stopping {
             Some(stopping) => Some(stopping.until),
-            None => self.deadlines.next(self.is_busy()).filter(|_| self.settings.self_stop),
+            None => self
+                .deadlines
+                .next(self.is_busy())
+                .filter(|_| self.settings.self_stop),
         };
         let wake_ups = [
             deadline,
@@ -190,9 +199,18 @@ impl Supervisor {
             self.freeze.as_ref().and_then(Freeze::next_check),
         ];
         // Zero disarms the timer, and setting it clears an expiry that was not read.
-        let next = wake_ups.into_iter().flatten().min().map(|next| next.max(Duration::from_nanos(1)));
-        let it_value = next.and_then(|next| next.try_into().ok()).unwrap_or_default();
-        let time = Itimerspec { it_interval: Default::default(), it_value };
+        let next = wake_ups
+            .into_iter()
+            .flatten()
+            .min()
+            .map(|next| next.max(Duration::from_nanos(1)));
+        let it_value = next
+            .and_then(|next| next.try_into().ok())
+            .unwrap_or_default();
+        let time = Itimerspec {
+            it_interval: Default::default(),
+            it_value,
+        };
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &time);
     }
 

@@ -1,5 +1,5 @@
-//! Reading each connection's request, and answering it or handing it to a child. Status, kill and stop
-//! take no fork, and so work at the pids limit.
+//! Reading each connection's request, and answering it or handing it to a child. Status, kill and
+//! stop take no fork, and so work at the pids limit.
 
 use std::{io, ops::ControlFlow::Continue, os::unix::net::UnixStream};
 
@@ -25,7 +25,10 @@ pub struct Postponed {
 
 impl Supervisor {
     pub(super) fn accept_direct(&mut self) {
-        let accepted = self.direct.as_ref().and_then(|listener| listener.accept().ok());
+        let accepted = self
+            .direct
+            .as_ref()
+            .and_then(|listener| listener.accept().ok());
         self.admit(accepted.map(|(client, _)| client));
     }
 
@@ -36,7 +39,10 @@ impl Supervisor {
             self.look_around();
             self.lookout.arm();
         }
-        let accepted = self.relayed.as_ref().and_then(|listener| listener.accept().ok());
+        let accepted = self
+            .relayed
+            .as_ref()
+            .and_then(|listener| listener.accept().ok());
         self.admit(accepted.map(|(client, _)| client));
     }
 
@@ -44,14 +50,19 @@ impl Supervisor {
         if let Some(client) = client
             && client.set_nonblocking(true).is_ok()
         {
-            self.callers.push(Caller { client, inbox: Inbox::default() });
+            self.callers.push(Caller {
+                client,
+                inbox: Inbox::default(),
+            });
         }
     }
 
     pub(super) fn serve_callers(&mut self) -> Flow {
         for index in (0..self.callers.len()).rev() {
             let Caller { client, inbox } = &mut self.callers[index];
-            let Some(frame) = inbox.read(&*client).transpose() else { continue };
+            let Some(frame) = inbox.read(&*client).transpose() else {
+                continue;
+            };
             let Caller { client, .. } = self.callers.swap_remove(index);
             match frame.and_then(|(_, payload)| frame::decode::<(u16, Request)>(&payload)) {
                 Ok((version, request)) if version == VERSION || request.is_in_every_version() => {
@@ -92,7 +103,10 @@ impl Supervisor {
             Request::Claim { creator } => self.claim(client, creator),
             Request::Connect(port) => self.connect(client, port)?,
             Request::Exec(_) | Request::Files(_) if self.main.is_some() => {
-                reply(&client, &Reply::Failed("commands run in the guest, not beside it".into()));
+                reply(
+                    &client,
+                    &Reply::Failed("commands run in the guest, not beside it".into()),
+                );
             }
             Request::Exec(_) | Request::Files(_) if self.freeze.is_some() => {
                 self.postponed.push(Postponed { client, request });
@@ -106,8 +120,15 @@ impl Supervisor {
     fn connect(&mut self, client: UnixStream, port: u16) -> Flow {
         self.ensure_tunnel()?;
         self.mark_active();
-        if self.tunnel.as_ref().is_none_or(|tunnel| tunnel.channel.send(&port, Some(&client)).is_err()) {
-            reply(&client, &Reply::Failed("the sandbox has no room for another connection".into()));
+        if self
+            .tunnel
+            .as_ref()
+            .is_none_or(|tunnel| tunnel.channel.send(&port, Some(&client)).is_err())
+        {
+            reply(
+                &client,
+                &Reply::Failed("the sandbox has no room for another connection".into()),
+            );
         }
         Continue(())
     }
@@ -136,7 +157,10 @@ impl Supervisor {
         match command.map(|command| command.channel.send(order, Some(client))) {
             Some(Ok(())) => {}
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
-                reply(client, &Reply::Failed("too many requests for this command at once".into()));
+                reply(
+                    client,
+                    &Reply::Failed("too many requests for this command at once".into()),
+                );
             }
             _ => reply(client, &Reply::UnknownCommand),
         }

@@ -36,7 +36,9 @@ impl Supervisor {
         supervisor.relayed = Some(listen(Path::new(GATE)).map_err(context("listen"))?);
         // Some shared filesystems hold no sockets; the controller then uses the relay.
         supervisor.direct = listen(control).ok();
-        Phase::Running.save(control).map_err(context("write to the control folder"))?;
+        Phase::Running
+            .save(control)
+            .map_err(context("write to the control folder"))?;
         log("started");
         Ok(supervisor)
     }
@@ -59,7 +61,10 @@ impl Supervisor {
             is_configured: false,
             deadlines,
             signals,
-            timer: timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?,
+            timer: timerfd_create(
+                TimerfdClockId::Boottime,
+                TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+            )?,
             lookout,
             oom: OomCounter::open(),
             direct: None,
@@ -84,7 +89,8 @@ impl Supervisor {
 }
 
 fn take_charge() -> io::Result<Signals> {
-    // Stopping signals every process in sight, which anywhere else would be the user's whole session.
+    // Stopping signals every process in sight, which anywhere else would be the user's whole
+    // session.
     if !getpid().is_init() {
         return Err(io::Error::other(
             "not PID 1; make it the container's entrypoint, and run without --init",
@@ -108,6 +114,13 @@ pub(super) fn execute<T: AsRef<OsStr>>(program: &T, arguments: &[T]) -> ! {
     let _ = rustix::termios::tcsetpgrp(io::stdin(), getpid());
     sys::unblock_signals();
     let error = std::process::Command::new(program).args(arguments).exec();
-    log(&format!("cannot run {}: {error}", program.as_ref().display()));
-    sys::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    log(&format!(
+        "cannot run {}: {error}",
+        program.as_ref().display()
+    ));
+    sys::exit(if error.kind() == io::ErrorKind::NotFound {
+        127
+    } else {
+        126
+    })
 }

@@ -1,4 +1,5 @@
-//! Stopping: TERM to everything, KILL after the grace, and exit the moment the last process has gone.
+//! Stopping: TERM to everything, KILL after the grace, and exit the moment the last process has
+//! gone.
 
 use std::{
     ops::ControlFlow::{Break, Continue},
@@ -46,13 +47,18 @@ impl Supervisor {
             sys::kill(vmm.map_or(-1, |pid| pid.as_raw_pid()), libc::SIGTERM);
             // A stopped process could not act on it.
             sys::kill(-1, libc::SIGCONT);
-            self.stopping =
-                Some(Stopping { until: now() + self.settings.grace, killed: false, waiting: Vec::new() });
+            self.stopping = Some(Stopping {
+                until: now() + self.settings.grace,
+                killed: false,
+                waiting: Vec::new(),
+            });
         }
     }
 
     pub(super) fn advance_stop(&mut self) -> Flow {
-        let Some(stopping) = &mut self.stopping else { return Continue(()) };
+        let Some(stopping) = &mut self.stopping else {
+            return Continue(());
+        };
         let overdue = now() >= stopping.until;
         if overdue && stopping.killed {
             return Break(Job::Exit);

@@ -37,7 +37,13 @@ impl Supervisor {
             }
         };
         reply(&client, &Reply::Done);
-        let job = |client, channel| Job::Transfer(Assignment { client, channel, user });
+        let job = |client, channel| {
+            Job::Transfer(Assignment {
+                client,
+                channel,
+                user,
+            })
+        };
         match self.fork_for(client, job)? {
             Ok(child) => {
                 self.transfers.push(Transfer {
@@ -75,7 +81,11 @@ impl Supervisor {
 
     /// Returns whether `pid` was a file call's child.
     pub(super) fn transfer_exited(&mut self, pid: Pid) -> bool {
-        let Some(index) = self.transfers.iter().position(|transfer| transfer.pid == pid) else {
+        let Some(index) = self
+            .transfers
+            .iter()
+            .position(|transfer| transfer.pid == pid)
+        else {
             return false;
         };
         self.end_transfer(index);
