@@ -20,7 +20,8 @@ impl EngineBackend {
         if !self.engine.profile().await?.remaps_users {
             return Ok(());
         }
-        let message = "under userns-remap this engine would leave a sandbox's files out of images and checkpoints";
+        let message = "under userns-remap this engine would leave a sandbox's files out \
+         of images and checkpoints";
         Err(Error::new(ErrorKind::Engine, message)
             .fix("use an engine without userns-remap, or a rootless one"))
     }

@@ -152,7 +152,8 @@ impl EngineBackend {
         let flags = flags.join(" ").replace('=', " ");
         Ok(match network {
             Network::Open if flags.contains("network none") => Some(
-                "runsc is registered with --network=none, which allows only the networks none and filtered",
+                "runsc is registered with --network=none, \
+                 which allows only the networks none and filtered",
             ),
             Network::Filtered
                 if !flags.contains("host-uds all") && !flags.contains("host-uds open") =>

@@ -1,111 +1,24 @@
 //! The engine's calls on containers.
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::HashMap, path::Path, time::Duration};
 
 use bollard::{
     container::LogOutput,
     exec::StartExecResults,
-    models::{
-        ChangeType, ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody,
-        DeviceMapping, ExecConfig, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
-    },
+    models::{ChangeType, ContainerSummaryStateEnum, ExecConfig},
     query_parameters::{
         ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
         RemoveContainerOptions, StopContainerOptions, UploadToContainerOptions,
     },
 };
 use futures_util::{Stream, StreamExt};
-use napbox_protocol::settings::Ids;
 use tokio::{io::AsyncWriteExt, net::UnixStream};
 
-use super::{Engine, elsewhere, status};
+use super::{Blueprint, Engine, Limits, elsewhere, status};
 use crate::{
     backend::RunState,
     error::{Error, ErrorKind, Result},
 };
-
-/// A container to create. It has only the capabilities named.
-///
-/// Its program sets no-new-privileges by itself. The engine's option would also forbid the change
-/// of AppArmor profile at the start, which Ubuntu's Docker snap and crun need.
-#[derive(Debug, Default)]
-pub(crate) struct Blueprint {
-    pub name: String,
-    pub hostname: Option<String>,
-    pub image: String,
-    pub entrypoint: Vec<String>,
-    /// Root, if there is none.
-    pub user: Option<Ids>,
-    pub labels: HashMap<String, String>,
-    pub capabilities: Vec<&'static str>,
-    pub limits: Option<Limits>,
-    pub shm: Option<u64>,
-    pub network: NetworkMode,
-    pub read_only: bool,
-    pub binds: Vec<Bind>,
-    /// Mount options by path.
-    pub tmpfs: HashMap<String, String>,
-    pub sysctls: HashMap<String, String>,
-    /// Whether a rootless Podman maps the caller to the same uid inside.
-    pub keep_id: bool,
-    pub auto_remove: bool,
-    pub oci_runtime: Option<String>,
-    pub devices: Vec<String>,
-    pub grace: Duration,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Limits {
-    pub memory: u64,
-    pub millicpus: u32,
-    pub pids: u32,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum NetworkMode {
-    #[default]
-    None,
-    Bridge,
-    Host,
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Bind {
-    pub source: PathBuf,
-    pub target: PathBuf,
-    pub writable: bool,
-    /// Whether the source is napbox's own, and so may be relabelled for SELinux.
-    pub ours: bool,
-}
-
-impl Bind {
-    /// A folder or file of napbox's own.
-    pub fn read_only(source: PathBuf, target: impl Into<PathBuf>) -> Self {
-        Self {
-            source,
-            target: target.into(),
-            writable: false,
-            ours: true,
-        }
-    }
-
-    pub fn writable(source: PathBuf, target: impl Into<PathBuf>) -> Self {
-        Self {
-            writable: true,
-            ..Self::read_only(source, target)
-        }
-    }
-
-    fn holds(&self, character: char) -> bool {
-        [&self.source, &self.target]
-            .iter()
-            .any(|path| path.to_string_lossy().contains(character))
-    }
-}
 
 #[derive(Debug, Clone)]
 pub(crate) struct Summary {
@@ -114,159 +27,15 @@ pub(crate) struct Summary {
     pub running: bool,
 }
 
-/// The kernel's default period, in microseconds. A quota is used because Podman's API ignores
-/// `NanoCpus`.
-const CPU_PERIOD: i64 = 100_000;
-
-impl Limits {
-    fn update(self) -> ContainerUpdateBody {
-        let memory = i64::try_from(self.memory).ok();
-        ContainerUpdateBody {
-            memory,
-            memory_swap: memory,
-            cpu_period: Some(CPU_PERIOD),
-            cpu_quota: Some(i64::from(self.millicpus) * CPU_PERIOD / 1000),
-            pids_limit: Some(self.pids.into()),
-            ..Default::default()
-        }
-    }
-}
-
 impl Engine {
     /// Returns the new container's id.
     pub async fn create(&self, blueprint: Blueprint) -> Result<String> {
-        let profile = self.profile().await?;
-        let limits = blueprint.limits.map(Limits::update).unwrap_or_default();
-        // `Mounts` refuses a missing source, which `Binds` would create. But only `Binds` can
-        // relabel, and Podman splits the paths of `Mounts` at commas.
-        let relabels = |it: &Bind| profile.selinux && it.ours;
-        let splits = |it: &Bind| profile.podman && it.holds(',');
-        let (binds, mounts): (Vec<_>, Vec<_>) = blueprint
-            .binds
-            .into_iter()
-            .partition(|it| relabels(it) || splits(it));
-        if let Some(bind) = binds.iter().find(|it| it.holds(':')) {
-            let message = format!(
-                "this engine cannot mount {}, for the colon in its path",
-                bind.source.display()
-            );
-            return Err(Error::invalid(message).fix("rename it"));
-        }
-        let bind = |it: Bind| {
-            let access = if it.writable { "rw" } else { "ro" };
-            let label = if relabels(&it) { ",z" } else { "" };
-            format!(
-                "{}:{}:{access}{label}",
-                it.source.display(),
-                it.target.display()
-            )
-        };
-        let mut tmpfs = blueprint.tmpfs;
-        // Podman 4.4 and later would add these as writable, and no spare could then be shown to be
-        // clean.
-        for path in ["/run", "/var/tmp"]
-            .into_iter()
-            .filter(|_| profile.podman && blueprint.read_only)
-        {
-            if binds
-                .iter()
-                .chain(&mounts)
-                .all(|it| !it.target.starts_with(path))
-            {
-                tmpfs.entry(path.into()).or_insert("ro".into());
-            }
-        }
-        let mount = |it: Bind| Mount {
-            typ: Some(MountType::BIND),
-            source: Some(it.source.display().to_string()),
-            target: Some(it.target.display().to_string()),
-            read_only: Some(!it.writable),
-            ..Default::default()
-        };
-        let network_mode = match blueprint.network {
-            NetworkMode::None => Some("none".into()),
-            NetworkMode::Bridge => None,
-            NetworkMode::Host => Some("host".into()),
-        };
-        let userns_mode = blueprint
-            .keep_id
-            .then_some("keep-id")
-            .or(profile.remaps_users.then_some("host"));
-        let log_limit = HashMap::from([("max-size".into(), "1m".into())]);
-        let host_config = HostConfig {
-            memory: limits.memory,
-            memory_swap: limits.memory_swap,
-            cpu_period: limits.cpu_period,
-            cpu_quota: limits.cpu_quota,
-            pids_limit: limits.pids_limit,
-            shm_size: blueprint.shm.and_then(|bytes| i64::try_from(bytes).ok()),
-            cap_drop: Some(vec!["ALL".into()]),
-            cap_add: Some(
-                blueprint
-                    .capabilities
-                    .into_iter()
-                    .map(String::from)
-                    .collect(),
-            ),
-
-            readonly_rootfs: Some(blueprint.read_only),
-            binds: Some(binds.into_iter().map(bind).collect()),
-            mounts: Some(mounts.into_iter().map(mount).collect()),
-            tmpfs: Some(tmpfs),
-            sysctls: Some(blueprint.sysctls),
-            network_mode,
-            userns_mode: userns_mode.map(String::from),
-            ipc_mode: Some("private".into()),
-            init: Some(false),
-            runtime: blueprint.oci_runtime,
-            devices: Some(
-                blueprint
-                    .devices
-                    .into_iter()
-                    .map(|path| DeviceMapping {
-                        path_on_host: Some(path.clone()),
-                        path_in_container: Some(path),
-                        cgroup_permissions: Some("rw".into()),
-                    })
-                    .collect(),
-            ),
-            auto_remove: Some(blueprint.auto_remove),
-            log_config: Some(HostConfigLogConfig {
-                typ: Some("json-file".into()),
-                config: Some(log_limit),
-            }),
-            ..Default::default()
-        };
-        let body = ContainerCreateBody {
-            image: Some(blueprint.image),
-            hostname: blueprint.hostname,
-            entrypoint: Some(blueprint.entrypoint[..1].to_vec()),
-            cmd: Some(blueprint.entrypoint[1..].to_vec()),
-            user: Some(
-                blueprint
-                    .user
-                    .map_or("0:0".into(), |Ids { uid, gid }| format!("{uid}:{gid}")),
-            ),
-            working_dir: Some("/".into()),
-            labels: Some(blueprint.labels),
-            // Docker then skips its network hook, which is over half of a start, and still gives a
-            // private loopback.
-            network_disabled: Some(blueprint.network == NetworkMode::None && !profile.podman),
-            // An image's health check would run inside and count as activity.
-            healthcheck: Some(HealthConfig {
-                test: Some(vec!["NONE".into()]),
-                ..Default::default()
-            }),
-            stop_signal: Some("SIGTERM".into()),
-            stop_timeout: i64::try_from(blueprint.grace.as_secs() + 2).ok(),
-            host_config: Some(host_config),
-            ..Default::default()
-        };
         tracing::debug!("creating the container {}", blueprint.name);
         let options = CreateContainerOptions {
-            name: Some(blueprint.name),
+            name: Some(blueprint.name.clone()),
             ..Default::default()
         };
+        let body = blueprint.into_body(self.profile().await?)?;
         let created = self
             .quick(self.docker().await?.create_container(Some(options), body))
             .await?;

@@ -1,5 +1,6 @@
 //! Docker and Podman, through their shared API. Only this module sees bollard's types.
 
+mod blueprint;
 mod containers;
 mod images;
 mod logs;
@@ -17,7 +18,7 @@ use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker, errors::Error as ApiEr
 use tokio::sync::OnceCell;
 
 pub(crate) use self::{
-    containers::{Bind, Blueprint, Limits, NetworkMode},
+    blueprint::{Bind, Blueprint, Limits, NetworkMode},
     images::{Commit, is_unreachable},
     profile::Profile,
     startup::{Startup, failed_start},
@@ -194,7 +195,8 @@ impl Engine {
         let (message, fix) = match cause {
             Some(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied => (
                 format!("no permission to use the container engine at {address}"),
-                "join its group (sudo usermod -aG docker $USER) and log in again, or use a rootless engine",
+                "join its group (sudo usermod -aG docker $USER) and log in again, \
+                 or use a rootless engine",
             ),
             cause => (
                 format!(
@@ -256,7 +258,12 @@ fn status(error: &ApiError) -> Option<u16> {
 
 /// The error for an engine that does not share this process's files.
 pub(crate) fn elsewhere(symptom: &str) -> Error {
-    Error::new(ErrorKind::Engine, format!("{symptom}: the engine does not see this machine's files")).fix(
-        "run napbox on the engine's own host; in a container, mount NAPBOX_HOME at the path that it has on the host",
+    Error::new(
+        ErrorKind::Engine,
+        format!("{symptom}: the engine does not see this machine's files"),
+    )
+    .fix(
+        "run napbox on the engine's own host; in a container, \
+         mount NAPBOX_HOME at the path that it has on the host",
     )
 }

@@ -37,7 +37,8 @@ impl Engine {
         let was_denied = error.message.to_lowercase().contains("permission denied");
         if was_denied && self.profile().await?.selinux {
             return Err(error.fix(
-                "SELinux is enforcing: label folders of your own with `chcon -R -t container_file_t DIR`",
+                "SELinux is enforcing: label folders of your own with `chcon -R -t \
+                 container_file_t DIR`",
             ));
         }
         Err(error)
