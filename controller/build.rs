@@ -102,11 +102,15 @@ impl Toolchain {
         toolchains.into_iter().find(Self::links).unwrap_or_else(|| {
             let other_way = match env::consts::OS {
                 "linux" => {
-                    ", or install the static C library (glibc-static on Fedora, glibc-devel-static on SUSE)"
+                    ", or install the static C library (glibc-static on Fedora, \
+                     glibc-devel-static on SUSE)"
                 }
                 _ => "",
             };
-            panic!("this Rust cannot link a static Linux program; run `rustup target add {musl}`{other_way}")
+            panic!(
+                "this Rust cannot link a static Linux program; \
+             run `rustup target add {musl}`{other_way}"
+            )
         })
     }
 

@@ -8,9 +8,10 @@ use std::{
 
 use cap_std::fs::{Dir, Metadata, OpenOptions, Permissions, PermissionsExt};
 use napbox_protocol::{
-    control::{WORKSPACE, WORKSPACE_ALIAS},
+    control::{WORKSPACE, WORKSPACE_ALIAS, wall_clock},
     files::FileEntry,
 };
+use rustix::fs::{Access, AtFlags};
 
 use crate::{
     At, Attributes, Copier, Glob, Location, NewFile, Packer, Top, Unpacker, View,
@@ -20,6 +21,13 @@ use crate::{
     remove,
     view::LastName,
 };
+
+fn ends_in_a_slash() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::IsADirectory,
+        "a path that ends in a slash names a folder",
+    )
+}
 
 impl View {
     /// Opens a file for reading.
@@ -86,7 +94,7 @@ impl View {
         write: impl FnOnce(At<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         if paths::names_a_folder(path) {
-            return Err(io::ErrorKind::IsADirectory.into());
+            return Err(ends_in_a_slash());
         }
         let location = self.locate(path)?;
         write(At {
@@ -152,10 +160,18 @@ impl View {
     pub fn rename(&self, path: &Path, to: &Path) -> io::Result<()> {
         let source = self.movable(path)?;
         let target = self.movable(to)?;
-        let from = source.parent()?;
-        from.symlink_metadata(source.name())?;
-        let into = self.make_parent(&target)?;
-        match from.rename(source.name(), &into, target.name()) {
+        let from = At {
+            folder: &source.parent()?,
+            name: source.name(),
+        };
+        if !from.folder.symlink_metadata(from.name)?.is_dir() && paths::names_a_folder(to) {
+            return Err(ends_in_a_slash());
+        }
+        let into = At {
+            folder: &self.make_parent(&target)?,
+            name: target.name(),
+        };
+        match from.folder.rename(from.name, into.folder, into.name) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             renamed => return renamed,
         }
@@ -165,27 +181,34 @@ impl View {
                 "a folder cannot move into itself",
             ));
         }
-        if into
-            .read_dir(target.name())
-            .is_ok_and(|mut entries| entries.next().is_some())
-        {
-            return Err(io::ErrorKind::DirectoryNotEmpty.into());
-        }
+        self.move_by_copy(from, into)
+    }
+
+    /// The target is replaced only by a whole copy, and only if the source's folder lets it go.
+    fn move_by_copy(&self, from: At<'_>, into: At<'_>) -> io::Result<()> {
+        rustix::fs::accessat(from.folder, ".", Access::WRITE_OK, AtFlags::empty())?;
+        let name = format!(".napbox-moving-{}", wall_clock().as_nanos());
+        let staged = At {
+            folder: into.folder,
+            name: name.as_ref(),
+        };
         let copier = Copier {
             placer: self.placer.clone(),
             shares_files: false,
         };
-        copier.copy(
-            At {
-                folder: &from,
-                name: source.name(),
-            },
-            At {
-                folder: &into,
-                name: target.name(),
-            },
-        )?;
-        remove::remove(&from, source.name())
+        let copied = copier.copy(from, staged);
+        if let Err(error) =
+            copied.and_then(|_| staged.folder.rename(staged.name, into.folder, into.name))
+        {
+            let _ = remove::remove(staged.folder, staged.name);
+            return Err(error);
+        }
+        remove::remove(from.folder, from.name).map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("it was copied, but cannot be removed: {error}"),
+            )
+        })
     }
 
     /// Adds a file or a tree to an archive, under the name that a copy of it would take.

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, Read, Seek},
+    io::{self, Read, Seek, Write},
     ops::Range,
     os::unix::fs::MetadataExt as _,
     path::{Path, PathBuf},
@@ -185,6 +185,10 @@ fn copy_file(placer: &Placer, source: At<'_>, listed: &Metadata, target: At<'_>)
     let (mut source, metadata) = permission::open_file(source, listed)?;
     let length = metadata.len();
     let mut copy = placer.begin_file(target, attributes(listed))?;
+    if let Some(contents) = read_if_generated(&mut source, &metadata)? {
+        copy.write_all(&contents)?;
+        return copy.finish();
+    }
     if !is_sparse(&metadata) {
         copy.expect(length)?;
         io::copy(&mut source.take(length), copy.file())?;
@@ -201,6 +205,23 @@ fn copy_file(placer: &Placer, source: At<'_>, listed: &Metadata, target: At<'_>)
     }
     copy.file().set_len(length)?;
     copy.finish()
+}
+
+/// Files in /proc and /sys take no space, and claim to be empty or one page long whatever they
+/// hold.
+pub(crate) fn read_if_generated(
+    file: &mut File,
+    metadata: &std::fs::Metadata,
+) -> io::Result<Option<Vec<u8>>> {
+    const MOST: usize = 16 << 20;
+    if metadata.blocks() > 0 || metadata.len() > BLOCK {
+        return Ok(None);
+    }
+    let mut contents = Vec::new();
+    if file.take(MOST as u64).read_to_end(&mut contents)? == MOST {
+        return Err(io::Error::other("it has no size, and holds over 16 MiB"));
+    }
+    Ok(Some(contents))
 }
 
 pub(crate) fn is_sparse(metadata: &std::fs::Metadata) -> bool {

@@ -46,7 +46,14 @@ impl Glob {
         {
             return refuse("is too long; keep it to 1,024 bytes, 63 names and 3 groups in braces");
         }
-        if pattern.starts_with('/') || names.is_empty() || names.contains(&"..") {
+        if pattern.ends_with('/') {
+            return refuse("cannot end in a slash; write */* for what the folders hold");
+        }
+        if pattern.starts_with('/')
+            || pattern.starts_with("~/")
+            || names.is_empty()
+            || names.contains(&"..")
+        {
             return refuse("has to name what is below its folder; write it like src/**/*.py");
         }
         if names.iter().any(|name| fast_glob::validate(name).is_err()) {
@@ -72,7 +79,12 @@ impl Glob {
         let is_literal = |name: &&OsStr| !name.to_str().is_some_and(has_wildcard);
         let folder: PathBuf = path.iter().take_while(is_literal).collect();
         let pattern = path.strip_prefix(&folder).ok()?.to_str()?;
-        (!pattern.is_empty()).then(|| (folder.clone(), pattern.to_owned()))
+        let slash = if crate::paths::names_a_folder(path) {
+            "/"
+        } else {
+            ""
+        };
+        (!pattern.is_empty()).then(|| (folder.clone(), format!("{pattern}{slash}")))
     }
 
     /// Whether `path`, or a folder that it is in, matches.

@@ -49,6 +49,9 @@ fn check_depth(path: &std::path::Path) -> std::io::Result<()> {
 
 /// Says which file of a tree an error is about.
 fn about(path: &std::path::Path, error: std::io::Error) -> std::io::Error {
+    if path == std::path::Path::new(".") {
+        return error;
+    }
     let shown: String = path.to_string_lossy().chars().take(200).collect();
     std::io::Error::new(error.kind(), format!("{shown}: {error}"))
 }

@@ -10,7 +10,11 @@ use cap_std::fs::{Dir, Metadata, MetadataExt};
 use napbox_protocol::frame::CHUNK;
 use tar::{Builder, EntryType, Header};
 
-use crate::{At, Glob, about, check_depth, copy::is_sparse, list, permission};
+use crate::{
+    At, Glob, about, check_depth,
+    copy::{is_sparse, read_if_generated},
+    list, permission,
+};
 
 const TAR_BLOCK: u64 = 512;
 
@@ -123,6 +127,10 @@ impl<W: Write> Packer<W> {
             return self.archive.append_file(path, &mut file);
         }
         let mut header = header(metadata, EntryType::Regular);
+        if let Some(contents) = read_if_generated(&mut file, &opened)? {
+            header.set_size(contents.len() as u64);
+            return self.archive.append_data(&mut header, path, &contents[..]);
+        }
         header.set_size(opened.len());
         // The builder would copy the contents a few kilobytes at a time.
         self.archive.append_data(&mut header, path, io::empty())?;

@@ -226,7 +226,11 @@ impl Placer {
                 let target = Target::InPlace(open_in_place(at)?);
                 return Ok(NewFile {
                     target,
-                    attributes: Attributes::default(),
+                    attributes: if would_change_owner {
+                        Attributes::default()
+                    } else {
+                        attributes
+                    },
                     room,
                     written: 0,
                 });

@@ -58,9 +58,9 @@ pub fn read_entries(
         ration: &ration,
     };
     for entry in Archive::new(&mut source as &mut dyn Read).entries()? {
-        // The tar reader gives its own complaints no kind.
+        // The tar reader gives its own complaints no kind, and quotes raw bytes in them.
         let mut entry = entry.map_err(|error| match error.kind() {
-            io::ErrorKind::Other => io::Error::new(io::ErrorKind::InvalidData, error),
+            io::ErrorKind::Other => malformed("it is no whole, uncompressed tar archive"),
             _ => error,
         })?;
         ration.set(entry.size().saturating_add(MAX_HEADERS));

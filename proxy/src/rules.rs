@@ -207,7 +207,8 @@ impl FromStr for HostRule {
         };
         parse().ok_or_else(|| {
             format!(
-                "{text:?} is not a host rule; write example.com, *.example.com, example.com:443 or an address"
+                "{text:?} is not a host rule; write example.com, *.example.com, \
+                 example.com:443 or an address"
             )
         })
     }

@@ -58,6 +58,17 @@ def test_a_folder_goes_in_and_comes_out_whole(box, tmp_path):
         box.files.upload(source, "/etc/project")
 
 
+def test_one_file_keeps_its_mode_and_a_private_one_stays_private(box, tmp_path):
+    (tmp_path / "tool").touch(0o700)
+    box.files.upload(tmp_path / "tool", "/tmp/tool")
+    box.files.download("/tmp/tool", tmp_path / "new/folder/tool")
+    (tmp_path / "private").touch(0o600)
+    box.files.download("/etc/passwd", tmp_path / "private")
+    modes = [(tmp_path / name).stat().st_mode & 0o777 for name in ("new/folder/tool", "private")]
+    assert modes == [0o700, 0o600]
+    assert not box.files.exists("/tmp/tool/below")
+
+
 def test_a_file_call_that_rebuilds_warns(client):
     with client.create(runtime="bash") as box:
         subprocess.run(["docker", "rm", "--force", box.inspect().container_id], check=True)

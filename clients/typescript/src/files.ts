@@ -2,7 +2,7 @@ import { realpath, stat } from "node:fs/promises";
 import { resolve } from "node:path";
 
 import { NapboxError } from "./errors.js";
-import { readLocal, saveLocal } from "./local-files.js";
+import { copiedMode, readLocal, saveLocal } from "./local-files.js";
 import type { Abortable } from "./options.js";
 import type { Entry } from "./results.js";
 import type { Call, Content, Transport } from "./transport.js";
@@ -45,7 +45,11 @@ export class Files {
 
   /** Copies a local file or folder in, as `path`, in flat memory. */
   async upload(source: string, path: string, options: WriteOptions = {}): Promise<void> {
-    if (!(await stat(source)).isDirectory()) return this.write(path, readLocal(source), options);
+    const local = await stat(source);
+    if (!local.isDirectory()) {
+      const mode = options.mode ?? (local.isFile() ? copiedMode(local.mode) : undefined);
+      return this.write(path, readLocal(source), { ...options, mode });
+    }
     if (options.mode !== undefined) {
       throw new NapboxError("invalid_input", "a folder's files keep their own modes", "leave out mode");
     }
@@ -55,7 +59,8 @@ export class Files {
 
   /** Copies a file or folder out, as `destination`, in flat memory. */
   async download(path: string, destination: string, options: Abortable = {}): Promise<void> {
-    if ((await this.stat(path, options)).kind !== "folder") return saveLocal(destination, this.readChunks(path, options));
+    const { kind, mode } = await this.stat(path, options);
+    if (kind !== "folder") return saveLocal(destination, this.readChunks(path, options), mode);
     const contents = `${this.sandbox}:${path || "."}/.`;
     await this.transport.copy({ source: contents, destination: resolve(destination), signal: options.signal });
   }

@@ -46,6 +46,16 @@ test("a folder goes in and comes out whole", async () => {
   await assert.rejects(files.upload(source, "/etc/project"), { code: "permission_denied" });
 });
 
+test("one file keeps its mode, and a private one stays private", async () => {
+  const [tool, copy, secret] = [join(scratch, "tool"), join(scratch, "new/folder/tool"), join(scratch, "private")];
+  writeFileSync(tool, "", { mode: 0o700 });
+  writeFileSync(secret, "", { mode: 0o600 });
+  await files.upload(tool, "/tmp/tool");
+  await files.download("/tmp/tool", copy);
+  await files.download("/etc/passwd", secret);
+  assert.deepEqual([statSync(copy).mode & 0o777, statSync(secret).mode & 0o777], [0o700, 0o600]);
+});
+
 test("a failed transfer gives the reason and leaves the old file", async () => {
   const local = join(scratch, "old");
   writeFileSync(local, "local");

@@ -87,6 +87,12 @@ async fn small_files(sandbox: &Sandbox) {
     compare("… reading one", read, command, Within(1.0));
 }
 
+/// A VM may give its free memory back to its host, and the first write to such a page then costs
+/// several times the copy. So each copy finds pages that have just been in use, and a quiet disk.
+fn settle(rig: &Rig) {
+    rig.process(&["sh", "-c", "sync; head -c 2G /dev/zero >pages; rm pages"]);
+}
+
 #[derive(Default)]
 struct Times {
     inward: Vec<f64>,
@@ -96,10 +102,10 @@ struct Times {
 impl Times {
     async fn add_round_trip(&mut self, rig: &Rig, program: &str, source: &str, inside: &str) {
         let back = format!("back-{}", inside.rsplit('/').next().unwrap());
-        rig.process(&["sync"]);
+        settle(rig);
         self.inward
             .push(once(async { rig.process(&[program, "cp", source, inside]) }).await);
-        rig.process(&["sync"]);
+        settle(rig);
         self.outward
             .push(once(async { rig.process(&[program, "cp", inside, &back]) }).await);
     }

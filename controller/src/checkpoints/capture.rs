@@ -180,7 +180,8 @@ impl Checkpoints {
         if is_visible {
             return Ok(());
         }
-        let message = "the runtime hides the root filesystem's changes from the engine, so a checkpoint would lack them";
+        let message = "the runtime hides the root filesystem's changes from the engine, \
+         so a checkpoint would lack them";
         Err(Error::new(ErrorKind::Engine, message)
             .fix("register runsc with --overlay2=none, or use --read-only"))
     }

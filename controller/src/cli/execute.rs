@@ -181,9 +181,12 @@ fn code_of(eval: Option<OsString>, words: &[OsString], has_language: bool) -> Re
     };
     Ok(Some(match (eval, words) {
         (Some(code), [_, ..]) if is_only_an_assignment(&code.to_string_lossy()) => {
-            return Err(Error::invalid("-e takes code to run, and this would only set a variable").fix(
-                "for what `docker run -e` does, write `napbox run --env NAME=VALUE --image IMAGE -- COMMAND`",
-            ));
+            return Err(
+                Error::invalid("-e takes code to run, and this would only set a variable").fix(
+                    "for what `docker run -e` does, write `napbox run --env NAME=VALUE \
+                 --image IMAGE -- COMMAND`",
+                ),
+            );
         }
         (Some(code), _) if code == "-" => from_stdin()?.args(words),
         (Some(code), _) => Code::new(code.into_vec()).args(words),

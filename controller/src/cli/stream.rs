@@ -130,7 +130,8 @@ impl Session<'_> {
         }
         if exit.output_open && !self.console.json {
             warn(
-                "a process that the command left running still holds its output; what it writes from now on is not shown",
+                "a process that the command left running still holds its output; \
+                 what it writes from now on is not shown",
             );
         }
         let fetched = events.finish().await?;
@@ -172,7 +173,7 @@ fn write_all(sink: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
         match rustix::io::write(&sink, bytes) {
             Ok(written) => bytes = &bytes[written..],
             Err(Errno::AGAIN | Errno::INTR) => {
-                drop(poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None))
+                let _ = poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None);
             }
             Err(errno) => return Err(errno.into()),
         }

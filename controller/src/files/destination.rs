@@ -5,6 +5,8 @@
 
 use std::{
     fs::{self, File},
+    io,
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
@@ -85,8 +87,14 @@ pub(crate) fn check_destination(destination: &Path) -> Result<()> {
     Err(Error::invalid(message).fix("remove it, or name the place that it leads to"))
 }
 
+/// Opening a standard stream by its name would empty a file that it is redirected to.
 pub(super) fn open_through(destination: &Path) -> Result<File> {
-    File::create(destination).doing("write", destination)
+    let opened = match destination.to_str() {
+        Some("/dev/stdout") => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+        Some("/dev/stderr") => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        _ => File::create(destination),
+    };
+    opened.doing("write", destination)
 }
 
 /// Stores a stream as a file that the user named. An older one stays until this one is whole.

@@ -282,7 +282,8 @@ fn cgroups(facts: &Facts, profile: &Profile, no_limits: bool) -> Check {
         "{version}: limits on {} would be accepted and ignored",
         Vec::from_iter(missing).join(", ")
     );
-    let fix = "boot with systemd.unified_cgroup_hierarchy=1, or use a rootful engine; NAPBOX_NO_LIMITS=1 runs without limits";
+    let fix = "boot with systemd.unified_cgroup_hierarchy=1, or use a rootful engine; \
+     NAPBOX_NO_LIMITS=1 runs without limits";
     match (profile.rootless, profile.cgroup_v2) {
         (true, true) if facts.init == Init::Systemd => check
             .bad(verdict, detail, "")

@@ -149,7 +149,8 @@ impl Facts {
     pub fn allow_user_namespaces(&self, sysctl: &str) -> Vec<Step> {
         let value = if sysctl.contains("max") { 16_384 } else { 1 };
         let script = format!(
-            "echo {sysctl}={value} >/etc/sysctl.d/50-napbox.conf && sysctl -p /etc/sysctl.d/50-napbox.conf"
+            "echo {sysctl}={value} >/etc/sysctl.d/50-napbox.conf && sysctl -p \
+             /etc/sysctl.d/50-napbox.conf"
         );
         vec![self.as_root(["sh", "-c", &script])]
     }

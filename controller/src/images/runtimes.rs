@@ -52,7 +52,8 @@ pub(crate) fn without_base(error: Error) -> Error {
         error.fix("with no registry, `napbox setup` makes a base from your Debian mirror")
     } else {
         error.fix(
-            "mend that and try again, or set NAPBOX_DEBIAN_MIRROR for `napbox setup` to make a base from",
+            "mend that and try again, or set NAPBOX_DEBIAN_MIRROR for `napbox setup` to \
+             make a base from",
         )
     }
 }

@@ -216,16 +216,22 @@ pub(crate) fn failure(operation: &Operation, cause: &io::Error) -> Error {
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
             error.kind = ErrorKind::PermissionDenied;
             error
-                .fix("file calls have the rights of the sandbox's user, who can write /workspace, ~ and /tmp")
+                .fix("file calls have the rights of the sandbox's user: see `id` and `ls -l` in it")
+        }
+        io::ErrorKind::NotFound => error.fix("check the path in the sandbox"),
+        // Nothing can be below a file.
+        io::ErrorKind::NotADirectory if operation.action == Action::Stat => {
+            error.with_kind(ErrorKind::NotFound)
         }
         io::ErrorKind::IsADirectory => {
             error.kind = ErrorKind::IsAFolder;
-            error.fix("it is a folder, so name a file in it")
+            error.fix("name a file in it")
         }
         io::ErrorKind::StorageFull => {
             error.kind = ErrorKind::TooLarge;
             error.fix(
-                "a one-off workspace holds a quarter of --memory, and a read-only sandbox's /tmp an eighth",
+                "a one-off workspace holds a quarter of --memory, \
+                 and a read-only sandbox's /tmp an eighth",
             )
         }
         io::ErrorKind::InvalidData

@@ -102,7 +102,8 @@ impl Exit {
             Some(Cutoff::Lifetime) => "the sandbox reached its hard deadline; raise --lifetime",
             Some(Cutoff::Stop) => "the sandbox was stopped",
             Some(Cutoff::Disk) => {
-                "the sandbox passed its disk limit, or its host is short of space; delete some files or raise --disk"
+                "the sandbox passed its disk limit, or its host is short of space; \
+                 delete some files or raise --disk"
             }
             None if self.timed_out => "the command timed out; raise --timeout",
             None if self.cancelled => "the command was cancelled",

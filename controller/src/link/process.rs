@@ -382,7 +382,8 @@ fn lost() -> Error {
     let message =
         "the command was lost: its sandbox went away before it ended, and it may have run in part";
     Error::new(ErrorKind::Lost, message).fix(
-        "`napbox ls` says why a named sandbox stopped; under gVisor, running out of --memory or --pids does this",
+        "`napbox ls` says why a named sandbox stopped; under gVisor, \
+         running out of --memory or --pids does this",
     )
 }
 

@@ -216,7 +216,8 @@ impl Fetcher<'_> {
             .keep_only(held + self.fetched.size().saturating_sub(before));
         result.map_err(|error| match error.kind {
             ErrorKind::TooLarge => Error::invalid(format!(
-                "outputs in a result may total {MAX_IN_MEMORY}; for more, copy them out or use a named sandbox"
+                "outputs in a result may total {MAX_IN_MEMORY}; for more, \
+                 copy them out or use a named sandbox"
             )),
             _ => error,
         })

@@ -196,7 +196,8 @@ impl Sandboxes {
         for table::Difference { flag, .. } in table::differences(old, new) {
             if named.iter().all(|difference| difference.flag != flag) {
                 self.notices.warn(format!(
-                    "{flag} was left out, so its default caused a rebuild; `napbox update` changes only what it names"
+                    "{flag} was left out, so its default caused a rebuild; \
+                     `napbox update` changes only what it names"
                 ));
             }
         }

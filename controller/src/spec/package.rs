@@ -165,8 +165,10 @@ impl FromStr for Package {
         if (1..=256).contains(&specifier.len()) && specifier.is_ascii() && well_formed() {
             return Ok(package);
         }
-        Err(Error::invalid(format!("{text:?} is not a package"))
-            .fix("give one name at a time, with an optional version, like numpy==2.1 or npm:lodash@4; not a path, URL or option"))
+        Err(Error::invalid(format!("{text:?} is not a package")).fix(
+            "give one name at a time, with an optional version, \
+             like numpy==2.1 or npm:lodash@4; not a path, URL or option",
+        ))
     }
 }
 

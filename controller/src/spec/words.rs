@@ -130,9 +130,12 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
         return Ok(());
     }
     let shown: String = name.chars().take(2 * MAX_NAME).collect();
-    Err(Error::invalid(format!("{shown:?} is not a valid name")).fix(format!(
-        "use up to {MAX_NAME} letters, digits, '-', '_' or single '.', starting with a letter or digit"
-    )))
+    Err(
+        Error::invalid(format!("{shown:?} is not a valid name")).fix(format!(
+            "use up to {MAX_NAME} letters, digits, '-', '_' or single '.', \
+         starting with a letter or digit"
+        )),
+    )
 }
 
 /// Linux's limit on one argument or variable.

@@ -132,3 +132,35 @@ fn outputs_are_picked_by_globs() {
         "./one.log ./reports/a/b/deep.xml ./reports/top.xml ./two.log"
     );
 }
+
+#[test]
+fn standard_output_is_added_to_and_generated_files_come_whole() {
+    let world = World::with_job("");
+    world.ok("napbox exec job 'echo middle >/tmp/f'; echo first >log
+        { napbox cp job:/tmp/f -; echo last; } >>log");
+    assert_eq!(world.ok("cat log"), "first\nmiddle\nlast");
+    world.ok("napbox cp job:/proc/meminfo out; grep MemTotal out
+        napbox cp /proc/meminfo job:in; napbox exec job grep MemTotal in");
+    world.fails("napbox run --out '*/' true", 125, &["slash"]);
+}
+
+#[tokio::test]
+async fn a_rename_that_fails_changes_nothing() {
+    let world = World::with_job("");
+    let files = world.fleet().sandbox("job").await.unwrap().files();
+    files.write("keep", "precious").await.unwrap();
+    world.ok("napbox exec job 'mkdir /dev/shm/tree; touch /dev/shm/tree/a'");
+    for (from, to) in [
+        ("/etc/passwd", "keep"),
+        ("/etc/passwd", "new"),
+        ("/dev/shm/tree", "keep"),
+        ("keep", "new/"),
+    ] {
+        files.rename(from, to).await.unwrap_err();
+        assert_eq!(
+            world.ok("napbox exec job 'ls -A; cat keep'"),
+            "keep\nprecious",
+            "{from} {to}"
+        );
+    }
+}

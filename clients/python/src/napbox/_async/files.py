@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 
 from .. import _calls as calls
 from .._copy import FolderCopy
-from .._local_files import is_folder
+from .._local_files import is_folder, mode_of
 from ..errors import InvalidInput, NotFound
 from ..options import LocalPath
 from ..results import Entry
@@ -36,6 +36,7 @@ class AsyncFiles:
     async def upload(self, source: LocalPath, path: str, *, mode: int | None = None) -> None:
         """Copies a local file or folder in, as `path`, in flat memory."""
         if not is_folder(source):
+            mode = mode_of(source) if mode is None else mode
             await self._transport.upload(calls.write_file(self._sandbox, path, mode), source)
         elif mode is None:
             await self._transport.copy_folder(FolderCopy.upload(source, self._sandbox, path))
@@ -44,10 +45,11 @@ class AsyncFiles:
 
     async def download(self, path: str, destination: LocalPath) -> None:
         """Copies a file or folder out, as `destination`, in flat memory."""
-        if (await self.stat(path)).kind == "folder":
+        entry = await self.stat(path)
+        if entry.kind == "folder":
             await self._transport.copy_folder(FolderCopy.download(self._sandbox, path, destination))
         else:
-            await self._transport.download(calls.read_file(self._sandbox, path), destination)
+            await self._transport.download(calls.read_file(self._sandbox, path), destination, entry.mode)
 
     async def symlink(self, target: str, path: str) -> None:
         await self._transport.call(calls.write_file(self._sandbox, path, symlink=target))

@@ -56,8 +56,8 @@ class Transport:
         with open_source(source) as file:
             return await self.call(call, _read(file))
 
-    async def download(self, call: Call[bytes], destination: LocalPath) -> None:
-        with replacing(destination) as file:
+    async def download(self, call: Call[bytes], destination: LocalPath, mode: int = 0o666) -> None:
+        with replacing(destination, mode) as file:
             async with aclosing(self.chunks(call)) as chunks:
                 async for chunk in chunks:
                     await blocking(file.write, chunk)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 
 from .. import _calls as calls
 from .._copy import FolderCopy
-from .._local_files import is_folder
+from .._local_files import is_folder, mode_of
 from ..errors import InvalidInput, NotFound
 from ..options import LocalPath
 from ..results import Entry
@@ -35,6 +35,7 @@ class Files:
     def upload(self, source: LocalPath, path: str, *, mode: int | None = None) -> None:
         """Copies a local file or folder in, as `path`, in flat memory."""
         if not is_folder(source):
+            mode = mode_of(source) if mode is None else mode
             self._transport.upload(calls.write_file(self._sandbox, path, mode), source)
         elif mode is None:
             self._transport.copy_folder(FolderCopy.upload(source, self._sandbox, path))
@@ -43,10 +44,11 @@ class Files:
 
     def download(self, path: str, destination: LocalPath) -> None:
         """Copies a file or folder out, as `destination`, in flat memory."""
-        if (self.stat(path)).kind == "folder":
+        entry = self.stat(path)
+        if entry.kind == "folder":
             self._transport.copy_folder(FolderCopy.download(self._sandbox, path, destination))
         else:
-            self._transport.download(calls.read_file(self._sandbox, path), destination)
+            self._transport.download(calls.read_file(self._sandbox, path), destination, entry.mode)
 
     def symlink(self, target: str, path: str) -> None:
         self._transport.call(calls.write_file(self._sandbox, path, symlink=target))

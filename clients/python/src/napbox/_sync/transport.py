@@ -55,8 +55,8 @@ class Transport:
         with open_source(source) as file:
             return self.call(call, _read(file))
 
-    def download(self, call: Call[bytes], destination: LocalPath) -> None:
-        with replacing(destination) as file, closing(self.chunks(call)) as chunks:
+    def download(self, call: Call[bytes], destination: LocalPath, mode: int = 0o666) -> None:
+        with replacing(destination, mode) as file, closing(self.chunks(call)) as chunks:
             for chunk in chunks:
                 blocking(file.write, chunk)
 
