@@ -2,9 +2,11 @@
 //! command's tree is exactly its descendants, whatever they do with `setsid` or double forks.
 
 mod disk;
+mod ending;
 mod journal;
 mod launch;
 mod mask;
+mod orders;
 mod readers;
 mod refusals;
 mod ring;
@@ -12,26 +14,28 @@ mod stdio;
 mod stragglers;
 mod tree;
 
-use std::{fs::File, os::unix::fs::FileExt, os::unix::net::UnixStream, time::Duration};
+use std::{fs::File, os::unix::net::UnixStream, time::Duration};
 
 use napbox_protocol::{
     frame::{self, CHUNK, Inbox},
-    journal::{Entry, Stream},
-    messages::{Cause, CommandInfo, Exit, Input, Launch, MAX_REPORT, Reply, StopReason, Watch},
+    journal::Stream,
+    messages::{Cause, CommandInfo, Exit, Input, Launch, Reply},
     poller::{Event, Interest, Poller},
     settings::Settings,
 };
 use rustix::process::{Pid, WaitStatus, getpid, set_child_subreaper};
-use serde::{Deserialize, Serialize};
 
-pub use self::tree::Tree;
 use self::{
     disk::DiskShare, journal::Journal, readers::Reader, refusals::Refusals, ring::Ring,
     stdio::Stdio, stragglers::Stragglers,
 };
+pub use self::{
+    orders::{Note, Order},
+    tree::Tree,
+};
 use crate::{
     cgroup::OomCounter,
-    channel::{Channel, Received, reply},
+    channel::{Channel, reply},
     deadlines::now,
     disk::gauge::Gauge,
     processes,
@@ -74,26 +78,6 @@ struct FirstExit {
     status: WaitStatus,
     at: Duration,
     stragglers: Stragglers,
-}
-
-/// From PID 1 to a keeper.
-#[derive(Serialize, Deserialize)]
-pub enum Order {
-    Watch(Watch),
-    Signal(i32),
-    Kill(Cause),
-    Stopping(StopReason),
-    /// Another command has started, so an OOM kill need not be this one's.
-    NotAlone,
-    /// The disk limit is now this.
-    DiskLimit(u64),
-}
-
-/// From a keeper to PID 1.
-#[derive(Serialize, Deserialize)]
-pub enum Note {
-    FirstExited,
-    AllExited,
 }
 
 struct Keeper<'a> {
@@ -331,73 +315,11 @@ impl Keeper<'_> {
         self.serve_readers();
     }
 
-    fn has_ended(&mut self) -> bool {
-        let Some(first) = self.first_exit.as_mut().filter(|_| self.starting.is_none()) else {
-            return false;
-        };
-        // A command that is being killed has ended only when its whole tree has.
-        if self.killing || !self.has_children {
-            return !self.has_children;
-        }
-        // A terminal hangs up on the others.
-        self.stdio.is_terminal()
-            || !self.stdio.has_writers()
-            || first
-                .stragglers
-                .are_overdue(self.ring.end(), self.settings.user, || self.tree.members())
-    }
-
     fn owner_offset(&self) -> Option<u64> {
         self.readers
             .first()
             .filter(|reader| reader.is_owner)
             .map(Reader::offset)
-    }
-
-    fn take_orders(&mut self) {
-        while let Some(Received {
-            message: order,
-            client,
-        }) = self.channel.receive()
-        {
-            match order {
-                Order::Watch(watch) => {
-                    let until = (!watch.follow || self.end.is_some()).then(|| self.ring.end());
-                    let started = Reply::Started {
-                        terminal: self.stdio.is_terminal(),
-                    };
-                    self.readers.extend(
-                        client.map(|client| Reader::watcher(client, &started, watch.offset, until)),
-                    );
-                    continue;
-                }
-                Order::Signal(signal) => {
-                    for process in self.tree.members() {
-                        sys::kill(process.pid, signal);
-                    }
-                }
-                Order::Kill(cause) => {
-                    self.cause.get_or_insert(cause);
-                    self.killing = true;
-                }
-                Order::Stopping(reason) => {
-                    self.stopping = true;
-                    if self.first_exit.is_none() {
-                        self.cause.get_or_insert(Cause::Stopped(reason));
-                    }
-                    // The owner may be too slow for the time that is left; it finds the rest in the
-                    // journal.
-                    if self.owner_offset().is_some() || self.journal.next_attempt().is_some() {
-                        self.write_journal();
-                    }
-                }
-                Order::NotAlone => self.alone = false,
-                Order::DiskLimit(bytes) => self.disk.set_limit(bytes),
-            }
-            if let Some(client) = client {
-                reply(&client, &Reply::Done);
-            }
-        }
     }
 
     fn reap(&mut self, signals: &Signals) {
@@ -426,24 +348,20 @@ impl Keeper<'_> {
         } else if self.detached {
             self.write_journal();
         }
-        let answer = failure.map_or(
-            Reply::Started {
+        let answer = match failure {
+            Some(error) => Reply::NotStarted(error),
+            None => Reply::Started {
                 terminal: self.stdio.is_terminal(),
             },
-            Reply::NotStarted,
-        );
-        self.readers
-            .iter()
-            .filter(|reader| reader.is_owner)
-            .for_each(|owner| reply(&owner.client, &answer));
+        };
+        if let Some(owner) = self.readers.iter_mut().find(|reader| reader.is_owner) {
+            reply(&owner.client, &answer);
+            if self.detached && failure.is_none() {
+                owner.dismiss();
+            }
+        }
         if failure.is_some() {
             sys::exit(LEFT_NO_ENTRY);
-        }
-        if self.detached {
-            self.readers
-                .iter_mut()
-                .filter(|reader| reader.is_owner)
-                .for_each(Reader::dismiss);
         }
         if let Some(notice) = self.disk.throttle.notice() {
             self.say(&notice);
@@ -462,65 +380,6 @@ impl Keeper<'_> {
         }
     }
 
-    /// Records the end of the command. Others of its tree may live on, and their output still
-    /// drains into the ring.
-    fn conclude(&mut self, buffer: &mut Vec<u8>) {
-        let Some(FirstExit { status, at, .. }) = self.first_exit else {
-            return;
-        };
-        let duration = at - self.began;
-        // Asked before the last read, so that nothing can arrive between the two unnoticed.
-        let output_open =
-            self.has_children && !self.stdio.is_terminal() && self.stdio.has_writers();
-        let keep_from = self.owner_offset();
-        for stream in [Stream::Stdout, Stream::Stderr] {
-            self.stdio.drain(stream, buffer, |bytes| {
-                self.ring.push(stream, bytes, keep_from)
-            });
-        }
-        if self.has_children {
-            let _ = self.channel.send(&Note::FirstExited, None);
-        }
-        let code = processes::exit_code(status);
-        if self.cause.is_none() && self.disk.was_exceeded(code, self.alone) {
-            self.cause = Some(Cause::Disk);
-        }
-        // The kernel counts kills for the whole sandbox, and does not say whose they were.
-        let suspect = self.alone || (code == 128 + libc::SIGKILL && self.cause.is_none());
-        let mut report = vec![0; if self.report.is_some() { MAX_REPORT } else { 0 }];
-        let length = self
-            .report
-            .take()
-            .and_then(|file| file.read_at(&mut report, 0).ok());
-        report.truncate(length.unwrap_or(0));
-        let oom_killed = suspect && self.oom.read() > self.oom_before;
-        let signal = status.terminating_signal();
-        let exit = Exit {
-            code,
-            signal,
-            cause: self.cause,
-            oom_killed,
-            duration,
-            report,
-        };
-        let refused = self
-            .refusals
-            .as_ref()
-            .map(Refusals::since)
-            .unwrap_or_default();
-        self.end = Some(End {
-            exit,
-            output_open,
-            refused,
-        });
-        self.readers
-            .iter_mut()
-            .for_each(|reader| reader.end_at(self.ring.end()));
-        if self.journal.has_entry {
-            self.write_journal();
-        }
-    }
-
     fn serve_readers(&mut self) {
         let mut orphaned = false;
         self.readers.retain_mut(|reader| {
@@ -532,19 +391,5 @@ impl Keeper<'_> {
             self.stdio.close_input();
             self.write_journal();
         }
-    }
-
-    fn write_journal(&mut self) {
-        self.journal.write(|| Entry {
-            info: self.info.clone(),
-            // The report may hold secrets, and is for the owner alone.
-            exit: self.end.as_ref().map(|end| Exit {
-                report: Vec::new(),
-                ..end.exit.clone()
-            }),
-            offset: self.ring.start(),
-            output: self.ring.runs(),
-            output_open: self.end.as_ref().is_some_and(|end| end.output_open),
-        });
     }
 }
