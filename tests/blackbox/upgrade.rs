@@ -179,3 +179,20 @@ fn a_watchdog_of_the_release_still_stops_itself_and_its_spares_are_cleared() {
     world.ok("napbox rm job; napbox sweep");
     assert_eq!(world.leftovers(), "");
 }
+
+#[test]
+fn a_new_watchdog_costs_no_file_of_the_root_or_of_tmp() {
+    let world = released();
+    for options in ["--user root", "--user root --isolation gvisor"] {
+        world.ok(&format!(
+            "$OLD create job --runtime bash {options}; $OLD exec job 'echo a >/opt/f; echo b >/tmp/f'"
+        ));
+        assert_eq!(
+            world.ok("napbox exec job cat /opt/f /tmp/f"),
+            "a\nb",
+            "{options}"
+        );
+        world.ok("napbox rm job; napbox sweep --packages-older-than 0s");
+        assert_eq!(world.leftovers(), "");
+    }
+}

@@ -15,10 +15,14 @@ use tokio_util::io::ReaderStream;
 
 pub(crate) use self::runtimes::{BASE, official_base, without_base};
 use crate::{
-    backend::{Deployed, Images, Provisions, engine::EngineBackend},
+    backend::{
+        Deployed, Images, Provisions,
+        engine::{EngineBackend, kit},
+    },
     error::{Doing, Result},
     ids::random_id,
     spec::{Image, Isolation, Manager, Source, Spec},
+    streams::blocking,
 };
 
 /// Each capture of a restored sandbox adds a layer, and Docker allows 125. From here on the image
@@ -81,10 +85,10 @@ impl Images for EngineImages {
             self.note_use(&key)?;
             image.id = self.capture(old, &key).await?;
         }
-        Ok(Provisions::captured(
-            image,
-            self.backend.container_of(old).kit().join("packages"),
-        ))
+        let container = self.backend.container_of(old);
+        let packages = container.kit().join("packages");
+        blocking(move || kit::pass_on_temporary(&container)).await?;
+        Ok(Provisions::captured(image, packages))
     }
 
     async fn capture(&self, sandbox: &Deployed, key: &str) -> Result<String> {

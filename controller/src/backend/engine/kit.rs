@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use napbox_files::{At, Copier};
+use napbox_files::{At, Copier, Placer};
 
 use super::{
     EngineBackend,
@@ -229,6 +229,36 @@ fn keeps_on_host(container: &Container, provisions: &Provisions, path: &str) -> 
         && container.spec.oci_runtime.is_none()
         && !provisions.is_captured
         && cfg!(target_os = "linux")
+}
+
+/// Copies the temporary folders of a container's kit to where its sandbox's next kit takes them from.
+pub(crate) fn pass_on_temporary(container: &Container) -> Result<()> {
+    let kit = open_folder(&container.kit())?;
+    let folder = open_folder(&container.folder)?;
+    let placer = Placer {
+        owner: container.instance.owner.on_host(),
+        ..Placer::default()
+    };
+    let copier = Copier {
+        placer,
+        shares_files: false,
+    };
+    for name in TEMPORARY.map(|temporary| Path::new(temporary.part)) {
+        if kit.exists(name) {
+            // An earlier attempt may have left one.
+            remove_tree(&container.folder.join(name))?;
+            copier
+                .copy(
+                    At { folder: &kit, name },
+                    At {
+                        folder: &folder,
+                        name,
+                    },
+                )
+                .doing("copy", &container.kit().join(name))?;
+        }
+    }
+    Ok(())
 }
 
 /// Fills the kit's package folders from cached installs, also while the container runs. Files are
