@@ -118,7 +118,7 @@ fn shell(line: &str) -> Launch {
 
 #[test]
 fn a_watchdog_that_gets_no_settings_takes_no_work_and_stops() {
-    let bare = Bare::start("3s");
+    let bare = Bare::start("10s");
     assert_eq!(bare.ask(&Request::Exec(info(1))), Reply::Unconfigured);
     assert_eq!(bare.ask(&Request::Files(None)), Reply::Unconfigured);
     assert!(bare.wait_for_exit().contains("idle"));
