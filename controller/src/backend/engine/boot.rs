@@ -16,11 +16,15 @@ use super::{
     container::{Container, Role, VM_LINK},
 };
 use crate::{
+    backend::RunState,
     error::{Doing, Error, Result},
     files::{HostFiles, HostFolders, Workspace, open_folder},
     spec::{HOME, Network, Spec, WORKSPACE},
     streams::blocking,
 };
+
+/// A watchdog that runs is ready within milliseconds. This leaves room for a VM's file share.
+const SILENCE: Duration = Duration::from_secs(3);
 
 impl EngineBackend {
     /// Returns once the watchdog takes work, with whether the limits are in force.
@@ -101,12 +105,14 @@ impl EngineBackend {
         let phase = format!("{CONTROL}/{}", Phase::NAME);
         loop {
             sleep(Duration::from_secs(1)).await;
-            if self.engine.has_file(id, &phase).await == Ok(true) {
-                // A VM's file share may lag.
-                sleep(Duration::from_secs(1)).await;
-                if !is_ready() {
-                    return elsewhere("the sandbox's control folder is not the one here");
-                }
+            if self.engine.state(id).await != Ok(RunState::Running) {
+                continue;
+            }
+            // While Docker 20.10 looks into a container, its mounts show twice in there, and a
+            // spare that sees that is never reused. So a start that is only slow is left alone.
+            sleep(SILENCE).await;
+            if !is_ready() && self.engine.has_file(id, &phase).await == Ok(true) && !is_ready() {
+                return elsewhere("the sandbox's control folder is not the one here");
             }
         }
     }
