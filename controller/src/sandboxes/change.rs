@@ -150,6 +150,7 @@ impl Sandboxes {
         })
     }
 
+    /// On the image alone.
     async fn renew(
         &self,
         locked: &mut LockedRecord,
@@ -157,25 +158,8 @@ impl Sandboxes {
         plan: Plan,
         wanted: Wanted,
     ) -> Result<Change> {
-        let Plan { spec, reasons, .. } = plan;
-        let rebuild = Rebuild {
-            old,
-            force: wanted.force,
-            reasons: &reasons,
-        };
-        let sandbox = self
-            .rebuild(locked, rebuild, spec, Origin::Image(wanted.image))
-            .await?;
-        self.notices.warn(format!(
-            "{} has a new container ({}); only /workspace and $HOME were kept",
-            sandbox.name,
-            reasons.join(", ")
-        ));
-        Ok(Change {
-            sandbox,
-            outcome: Outcome::Rebuilt,
-            reasons,
-        })
+        self.renew_from(Origin::Image(wanted.image), locked, old, plan, wanted.force)
+            .await
     }
 
     /// A new watchdog is no reason to lose any file.
@@ -192,18 +176,35 @@ impl Sandboxes {
         if !keeps_image || self.backend.state(&old.instance.id).await? == RunState::Gone {
             return self.renew(locked, record, plan, wanted).await;
         }
-        let Plan { spec, reasons, .. } = plan;
-        self.backend.admit(&spec).await?;
-        self.halt_for_rebuild(old, wanted.force, &reasons).await?;
+        self.backend.admit(&plan.spec).await?;
+        self.halt_for_rebuild(old, wanted.force, &plan.reasons)
+            .await?;
         let origin = Origin::Provisions(self.images.carry_over(old).await?);
+        self.renew_from(origin, locked, record, plan, wanted.force)
+            .await
+    }
+
+    async fn renew_from(
+        &self,
+        origin: Origin,
+        locked: &mut LockedRecord,
+        old: &Record,
+        plan: Plan,
+        force: Force,
+    ) -> Result<Change> {
+        let Plan { spec, reasons, .. } = plan;
+        let kept = match origin {
+            Origin::Image(_) => "; only /workspace and $HOME were kept",
+            Origin::Provisions(_) => ", with its files",
+        };
         let rebuild = Rebuild {
-            old: record,
-            force: wanted.force,
+            old,
+            force,
             reasons: &reasons,
         };
         let sandbox = self.rebuild(locked, rebuild, spec, origin).await?;
         self.notices.warn(format!(
-            "{} has a new container ({}), with its files",
+            "{} has a new container ({}){kept}",
             sandbox.name,
             reasons.join(", ")
         ));
